@@ -1,1 +1,23 @@
+"""Exact high-dimensional learning curves of convex learners, batched and differentiable.
+
+Describe a `Problem`, `predict` its errors, check them with `simulate`, and `plot` both.
+"""
+
+import os as _os
+
+import jax as _jax
+
+if "JAX_ENABLE_X64" not in _os.environ:
+    _jax.config.update("jax_enable_x64", True)
+
+from rfjax import losses as losses
+from rfjax.model.activations import Moments as Moments
+from rfjax.model.features import Covariance as Covariance
+from rfjax.model.features import Isotropic as Isotropic
+from rfjax.model.features import RandomFeatures as RandomFeatures
+from rfjax.model.problem import Problem as Problem
+from rfjax.model.results import Status as Status
+from rfjax.model.teachers import Classification as Classification
+from rfjax.model.teachers import Regression as Regression
+
 __version__ = "0.1.0"

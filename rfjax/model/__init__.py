@@ -1,0 +1,1 @@
+"""What a learning problem is made of: teachers, features and losses."""

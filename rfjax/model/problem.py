@@ -1,0 +1,84 @@
+"""A learning problem, or a batch of them."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+
+from rfjax.model.checks import NON_NEGATIVE, POSITIVE, as_flag, brief
+from rfjax.model.features import Features
+from rfjax.model.losses import as_loss
+from rfjax.model.part import Part, number
+from rfjax.model.teachers import Teacher
+from rfjax.numerics.arrays import Array, is_traced
+
+
+class Problem(Part):
+    """Minimise (1/m) Σ loss(yᵢ, wᵀxᵢ + b) + (ridge/2)‖w‖², on m samples of input dimension n.
+
+    Every number, here and in the parts, may be an array. They broadcast to `shape`.
+
+    Parameters
+    ----------
+    teacher : Regression or Classification
+    features : RandomFeatures, Isotropic or Covariance
+    loss : str, an object from `rfjax.losses`, or a convex JAX function
+        The names are "squared", "lad" and "huber", and for classification also "hinge",
+        "squared_hinge", "logistic" and "exponential". A function sees the residual
+        `prediction − y` in regression, and the margin `y·prediction` in classification.
+    samples_per_dim : array_like
+        m/n.
+    ridge : array_like
+        0 means the limit from above: the least-norm or the max-margin fit.
+    fit_intercept : bool
+        Whether there is an unpenalised b.
+    """
+
+    teacher: Teacher
+    features: Features
+    loss: Any
+    samples_per_dim: Array = number(POSITIVE)
+    ridge: Array = number(NON_NEGATIVE)
+    fit_intercept: bool = eqx.field(static=True, default=False)
+
+    def __post_init__(self) -> None:
+        for name, kind, examples in (
+            ("teacher", Teacher, "Regression(...) or Classification(...)"),
+            ("features", Features, "RandomFeatures(...), Isotropic() or Covariance(...)"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"{name} must be {examples}, got {brief(getattr(self, name))}")
+        self.loss = as_loss(self.loss, self.teacher.task)
+        self.fit_intercept = as_flag("fit_intercept", self.fit_intercept)
+        self._check_numbers()
+        penalised = self._penalised_enough()
+        if not is_traced(penalised) and not np.all(penalised):
+            raise ValueError("ridge must be above 0 where class labels have noise, got 0")
+
+    def _penalised_enough(self) -> Array:
+        return (self.ridge > 0) | self.teacher.allows_no_ridge()
+
+    def in_range(self) -> Array:
+        own = POSITIVE.contains(self.samples_per_dim) & NON_NEGATIVE.contains(self.ridge)
+        parts = self.teacher.in_range() & self.features.in_range() & self.loss.in_range()
+        return own & parts & self._penalised_enough()
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy. Arguments of the parts, such as `flip`, may be named directly."""
+        for name in ("teacher", "features", "loss"):
+            part = changes.get(name, getattr(self, name))
+            if isinstance(part, Part):
+                inner = {f.name for f in dataclasses.fields(part) if f.init} & changes.keys()
+                if inner:
+                    changes[name] = part.replace(**{key: changes.pop(key) for key in inner})
+        return super().replace(**changes)
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        """Every number that is one value a point, by name, each with its own batch shape."""
+        return {slot.name: np.asarray(leaf) for slot, leaf in self.numbers() if not slot.axes}
+
+    def varying(self) -> dict[str, np.ndarray]:
+        """The inputs that were given as arrays and differ between points."""
+        arrays = {name: x for name, x in self.inputs().items() if x.ndim}
+        return {name: x for name, x in arrays.items() if x.size and np.any(x != x.flat[0])}

@@ -1,0 +1,40 @@
+"""Small helpers for code that runs on concrete and on traced arrays."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A NumPy array, a JAX array or a tracer. Constructors also take lists and plain numbers.
+Array = Any
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is being transformed by `jit`, `grad` or `vmap`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*trees: Any) -> ModuleType:
+    """NumPy for concrete values, where JAX would compile each operation for each new shape."""
+    return jnp if is_traced(trees) else np
+
+
+def detach(tree: Any) -> Any:
+    """The same values, with no derivative."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def zero_where(condition: Array, value: Array) -> Array:
+    """Round `value` to exactly 0 where `condition` holds, keeping its derivative."""
+    return value - namespace(condition, value).where(condition, detach(value), 0.0)
+
+
+def require_x64() -> None:
+    """Refuse single precision, in which the solvers' tolerances mean nothing."""
+    if not jax.config.read("jax_enable_x64"):
+        raise RuntimeError(
+            "rfjax needs 64-bit floats, and JAX has them turned off. Unset JAX_ENABLE_X64, "
+            "or call jax.config.update('jax_enable_x64', True)."
+        )
