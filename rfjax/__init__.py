@@ -11,6 +11,10 @@ if "JAX_ENABLE_X64" not in _os.environ:
     _jax.config.update("jax_enable_x64", True)
 
 from rfjax import losses as losses
+from rfjax.empirical.fit import Fit as Fit
+from rfjax.empirical.fit import fit as fit
+from rfjax.empirical.simulate import simulate as simulate
+from rfjax.empirical.simulation import Simulation as Simulation
 from rfjax.model.activations import Moments as Moments
 from rfjax.model.features import Covariance as Covariance
 from rfjax.model.features import Isotropic as Isotropic
@@ -19,5 +23,7 @@ from rfjax.model.problem import Problem as Problem
 from rfjax.model.results import Status as Status
 from rfjax.model.teachers import Classification as Classification
 from rfjax.model.teachers import Regression as Regression
+from rfjax.theory.predict import Prediction as Prediction
+from rfjax.theory.predict import predict as predict
 
 __version__ = "0.1.0"

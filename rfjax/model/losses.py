@@ -5,7 +5,6 @@ classification. Below, `r` is the residual or `margin − 1`.
 """
 
 import abc
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 
 from rfjax.model.checks import FINITE, POSITIVE, Interval, as_name, as_numbers, brief
 from rfjax.model.custom import custom_kernel
-from rfjax.model.functions import Function, as_function
+from rfjax.model.functions import as_function
 from rfjax.model.kernels import Curve, Kernel, Polyline
 from rfjax.model.part import Part, number
 from rfjax.numerics.arrays import Array, is_traced, namespace
@@ -203,14 +202,14 @@ class Custom(Loss):
         within 1% of each other.
     """
 
-    function: Function
-    kinks: Array = number(FINITE, axes=1)
+    function: Any
+    kinks: Array = number(FINITE, axes=1, default=())
 
-    def __init__(self, function: Callable[[Array], Array], kinks: Any = ()) -> None:
-        if not callable(function):
-            raise TypeError(f"function must be a convex JAX function, got {brief(function)}")
-        self.function = as_function("loss", function)
-        kinks = as_numbers("kinks", kinks)
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"function must be a convex JAX function, got {brief(self.function)}")
+        self.function = as_function("loss", self.function)
+        kinks = as_numbers("kinks", self.kinks)
         self.kinks = kinks if kinks.ndim else kinks.reshape(1)
         self._check_numbers()
         if not is_traced(self):

@@ -12,6 +12,7 @@ import numpy as np
 
 from rfjax.model.checks import Interval, as_numbers, common_shape
 from rfjax.numerics.arrays import Array, is_traced, namespace
+from rfjax.numerics.batching import map_points
 
 T = TypeVar("T")
 
@@ -103,6 +104,16 @@ class Part(eqx.Module):
 
         return self.map_numbers(flatten)
 
+    def map_points(self, function: Callable[[Self], Array], width: int, cost: int = 1) -> Array:
+        """Compile `function`, from one point to `width` numbers, and run it on the whole batch.
+
+        The result has the shape (width, *shape). `function` must be the same object on each call.
+        `cost` is a point's memory, in units of a usual prediction's.
+        """
+        shapes = [(slot.name, *slot.split(leaf)) for slot, leaf in self.numbers()]
+        shape = common_shape([(name, batch) for name, batch, _ in shapes])
+        return map_points(function, self, shape, tuple(own for *_, own in shapes), width, cost)
+
     def __getitem__(self, index: Any) -> Self:
         shape = self.shape
         index = index if isinstance(index, tuple) else (index,)
@@ -142,7 +153,7 @@ class Part(eqx.Module):
 
     def __repr__(self) -> str:
         def show(value: Any) -> str:
-            if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+            if isinstance(value, np.ndarray | np.floating | jax.Array) and not is_traced(value):
                 plain = {"float_kind": "{:g}".format}
                 text = np.array2string(
                     np.asarray(value), threshold=6, edgeitems=2, separator=", ", formatter=plain

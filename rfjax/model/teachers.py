@@ -60,6 +60,11 @@ class Teacher(Part):
         """How many nested quadratures a mean over `law` takes, that over t included."""
         return 1
 
+    @property
+    def cost(self) -> int:
+        """Roughly the number of quadrature nodes, over that of one integral."""
+        return 16 ** (self.integrals - 1)
+
     @abc.abstractmethod
     def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
         """The law of the loss's argument on a training sample. `norm` is above 0."""

@@ -31,6 +31,11 @@ def zero_where(condition: Array, value: Array) -> Array:
     return value - namespace(condition, value).where(condition, detach(value), 0.0)
 
 
+def freeze_unless(condition: Array, tree: Any) -> Any:
+    """The same values, through which no derivative passes, not even a NaN, unless `condition`."""
+    return jax.tree.map(lambda x: jnp.where(condition, x, jax.lax.stop_gradient(x)), tree)
+
+
 def require_x64() -> None:
     """Refuse single precision, in which the solvers' tolerances mean nothing."""
     if not jax.config.read("jax_enable_x64"):

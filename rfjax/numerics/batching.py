@@ -1,0 +1,126 @@
+"""Run a function of one point over a batch: in chunks, on every core and every device.
+
+A vmapped loop lasts as long as its slowest point, and each new shape compiles. Chunks of a few
+fixed sizes limit both, bound the memory, and let Ctrl-C in between them.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rfjax.numerics.arrays import Array, is_traced
+
+_POINTS = PartitionSpec("points")
+
+
+def _mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("points",))
+
+
+def _chunk_size(count: int, cost: int) -> int:
+    """Points in a chunk, for points that each need `cost` times the usual memory."""
+    sizes = (1, 64) if jax.default_backend() == "cpu" else (256, 4096, 65536)
+    share = -(-count // jax.device_count())
+    size = next((size for size in sizes if 4 * size >= share), sizes[-1])
+    return max(size // cost, 1) * jax.device_count()
+
+
+def _on_every_device(function: Callable[[Any], Array], chunk: Any) -> Array:
+    mapped = jax.vmap(function)
+    if jax.device_count() == 1:
+        return mapped(chunk)
+    # The loops end at different times on different devices, which the default check forbids.
+    spread = jax.shard_map(
+        mapped, mesh=_mesh(), in_specs=_POINTS, out_specs=_POINTS, check_vma=False
+    )
+    return jax.lax.with_sharding_constraint(spread(chunk), NamedSharding(_mesh(), PartitionSpec()))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _packed_chunk(
+    function: Callable[[Any], Array], structure: Any, own: tuple, rows: Array
+) -> Array:
+    """One chunk, whose numbers come in one matrix because each argument takes time to pass."""
+    columns = jnp.split(rows, np.cumsum([math.prod(shape) for shape in own])[:-1], axis=1)
+    leaves = [x.reshape(len(rows), *shape) for x, shape in zip(columns, own, strict=True)]
+    return _on_every_device(function, structure.unflatten(leaves))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _traced_chunks(
+    function: Callable[[Any], Array], shape: tuple, own: tuple, size: int, points: Any
+) -> Array:
+    count = math.prod(shape)
+    leaves, structure = jax.tree.flatten(points)
+
+    def chunked(leaf: Array, own: tuple[int, ...]) -> Array:
+        flat = jnp.broadcast_to(jnp.asarray(leaf, float), shape + own).reshape(count, *own)
+        padded = jnp.pad(flat, [(0, -count % size)] + [(0, 0)] * len(own), mode="edge")
+        return padded.reshape(-(-count // size), size, *own)
+
+    chunks = structure.unflatten(map(chunked, leaves, own))
+    values = jax.lax.map(partial(_on_every_device, function), chunks)
+    return values.reshape(-1, values.shape[-1])[:count].T.reshape(-1, *shape)
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    """XLA runs a chunk's small loops on one core, so chunks run side by side."""
+    several = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return ThreadPoolExecutor(os.cpu_count() if several else 1)
+
+
+def map_points(
+    function: Callable[[Any], Array],
+    points: Any,
+    shape: tuple[int, ...],
+    own: tuple,
+    width: int,
+    cost: int = 1,
+) -> Array:
+    """Apply `function`, which returns `width` numbers, and give an array (width, *shape).
+
+    Leaf i of the pytree `points` broadcasts to `shape + own[i]`.
+    """
+    count = math.prod(shape)
+    if count == 0:
+        return np.zeros((width, *shape))
+    size = _chunk_size(count, cost)
+    if is_traced(points):
+        return _traced_chunks(function, shape, own, size, points)
+
+    leaves, structure = jax.tree.flatten(points)
+    ends = np.cumsum([0, *map(math.prod, own)])
+    shared, varying = np.zeros(ends[-1]), []
+    for leaf, axes, start, stop in zip(map(np.asarray, leaves), own, ends, ends[1:], strict=False):
+        if leaf.size == stop - start:
+            shared[start:stop] = leaf.ravel()
+        else:
+            varying.append((slice(start, stop), np.broadcast_to(leaf, shape + axes)))
+    values = np.empty((width, count))
+
+    def run(first: int) -> None:
+        rows = np.tile(shared, (size, 1))
+        if varying:
+            index = np.unravel_index(np.minimum(np.arange(first, first + size), count - 1), shape)
+            for columns, leaf in varying:
+                rows[:, columns] = leaf[index].reshape(size, -1)
+        with jax.core.eval_context():
+            chunk = np.asarray(_packed_chunk(function, structure, own, rows))
+        values[:, first : first + size] = chunk[: count - first].T
+
+    if count <= size:
+        run(0)
+    else:
+        # Submitting a block at a time keeps the queue short, and so quick to interrupt.
+        for block in range(0, count, 256 * size):
+            list(_threads().map(run, range(block, min(block + 256 * size, count), size)))
+    return values.reshape(width, *shape)

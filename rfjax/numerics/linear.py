@@ -1,0 +1,25 @@
+"""Tiny linear systems."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from rfjax.numerics.arrays import Array
+
+
+def inverse(matrix: Array) -> Array:
+    """The inverse by Gauss–Jordan elimination with scaled pivots.
+
+    For a batch of 4 × 4 systems this beats one LAPACK call each, and loads no library.
+    """
+    size = len(matrix)
+    rows = jnp.arange(size)
+
+    def eliminate(column: Array, table: Array) -> Array:
+        best = jnp.argmax(jnp.where(rows >= column, jnp.abs(table[:, column]), -1.0))
+        pivot = table[best] / table[best, column]
+        table = jnp.where((rows == best)[:, None], table[column], table)
+        return jnp.where((rows == column)[:, None], pivot, table - table[:, column, None] * pivot)
+
+    scales = lax.stop_gradient(jnp.abs(matrix).max(1, keepdims=True))
+    table = jnp.concatenate([matrix, jnp.eye(size)], axis=1) / scales
+    return lax.fori_loop(0, size, eliminate, table)[:, size:]

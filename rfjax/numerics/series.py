@@ -1,0 +1,57 @@
+"""A sum whose length is only known at run time, and which still differentiates in both modes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
+
+from rfjax.numerics.arrays import Array
+
+
+def moving_part(tree: Any, tangent: Any) -> tuple[list[Array], list[Array], Callable]:
+    """The leaves that a derivative moves, their tangents, and a way to put new ones in a tree."""
+    directions = jax.tree.leaves(tangent)
+    moving = [
+        i for i, direction in enumerate(directions) if not isinstance(direction, SymbolicZero)
+    ]
+
+    def rebuild(tree: Any, new: list[Array]) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        changed = dict(zip(moving, new, strict=True))
+        return structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+
+    leaves = jax.tree.leaves(tree)
+    return [leaves[i] for i in moving], [directions[i] for i in moving], rebuild
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def series(term: Callable[[Any, Array], Array], size: int, inputs: Any, count: Array) -> Array:
+    """The sum of the vectors `term(inputs, i)`, each of length `size`, over i < `count`."""
+    return lax.fori_loop(0, count, lambda i, total: total + term(inputs, i), jnp.zeros(size))
+
+
+@partial(series.defjvp, symbolic_zeros=True)
+def _(term: Callable[[Any, Array], Array], size: int, primals: tuple, tangents: tuple) -> tuple:
+    # JAX cannot run such a loop backwards. The Jacobian is a series too, and it can be transposed.
+    inputs, count = primals
+    _, directions, rebuild = moving_part(inputs, tangents[0])
+    direction = ravel_pytree(directions)[0]
+    jacobian = jax.jacfwd if len(direction) <= 2 * size else jax.jacrev
+
+    def term_and_jacobian(inputs: Any, index: Array) -> Array:
+        start, unravel = ravel_pytree(moving_part(inputs, tangents[0])[0])
+
+        def twice(flat: Array) -> tuple[Array, Array]:
+            value = term(rebuild(inputs, unravel(flat)), index)
+            return value, value
+
+        matrix, value = jacobian(twice, has_aux=True)(start)
+        return jnp.append(value, matrix)
+
+    total = series(term_and_jacobian, size * (1 + len(direction)), inputs, count)
+    return total[:size], total[size:].reshape(size, -1) @ direction

@@ -1,0 +1,1 @@
+"""The high-dimensional limit: the saddle problem and what follows from it."""
