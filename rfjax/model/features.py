@@ -1,7 +1,7 @@
 """Features: what the learner sees of an input. To add a kind, subclass `Features` here."""
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,21 @@ from rfjax.model.checks import NON_NEGATIVE, POSITIVE, Interval, as_name, as_num
 from rfjax.model.part import Part, number
 from rfjax.model.spectra import Discrete, MarchenkoPastur, Spectrum
 from rfjax.numerics.arrays import Array, is_traced, namespace, zero_where
+
+
+class FeatureMap(NamedTuple):
+    """Features of a finite size: x = activation(mixing·a) + mean + noise·z.
+
+    The input `a` and `z` are standard normal, and a `mixing` with one axis is diagonal. The
+    teacher's field is direction·a, plus an unseen part that brings its variance to 1. Without an
+    `activation` the features are Gaussian.
+    """
+
+    mixing: Array
+    direction: Array
+    activation: Any = None
+    mean: Array = 0.0
+    noise: Array = 0.0
 
 
 class Features(Part):
@@ -23,6 +38,18 @@ class Features(Part):
         """Whether the features have a mean, which in the limit acts as a free intercept."""
         return np.False_
 
+    def width(self, dim: int) -> int:
+        """How many features there are for inputs of dimension `dim`, at one point."""
+        return dim
+
+    def draw(self, dim: int, random: np.random.Generator, gaussian: bool) -> FeatureMap:
+        """One point's features at a finite size, or with `gaussian` their Gaussian equivalent."""
+        raise TypeError(f"features must define draw() to be simulated, and {self} does not")
+
+    def family(self) -> "Features":
+        """A value that is equal for features whose draws are the first rows of one `mixing`."""
+        return self
+
 
 class Isotropic(Features):
     """The input itself, x = a: the plain linear model."""
@@ -30,6 +57,9 @@ class Isotropic(Features):
     def spectrum(self) -> Spectrum:
         one = np.ones(1)
         return Discrete(eigenvalues=one, counts=one, shares=one, unseen=np.zeros(()))
+
+    def draw(self, dim: int, random: np.random.Generator, gaussian: bool) -> FeatureMap:
+        return FeatureMap(np.ones(dim), _any_direction(dim))
 
 
 class Covariance(Features):
@@ -73,6 +103,14 @@ class Covariance(Features):
         unseen = 1 - shares.sum(-1)
         counts = np.full(groups, 1 / groups)
         return Discrete(self.eigenvalues, counts, shares, zero_where(unseen < 1e-12, unseen))
+
+    def draw(self, dim: int, random: np.random.Generator, gaussian: bool) -> FeatureMap:
+        groups = len(self.eigenvalues)
+        if dim < groups:
+            raise ValueError(f"dim must be at least the number of eigenvalues, {groups}, got {dim}")
+        group = np.arange(dim) * groups // dim
+        shares = self.alignment / max(self.alignment.sum(), 1.0) / np.bincount(group)
+        return FeatureMap(np.sqrt(self.eigenvalues[group]), np.sqrt(shares[group]))
 
 
 class RandomFeatures(Features):
@@ -140,3 +178,46 @@ class RandomFeatures(Features):
         safe = xp.where(null, 1.0, eigenvalues)
         unseen = 1 - rank[..., 0] + xp.where(null, 0.0, counts * rest / safe).sum(-1)
         return Discrete(eigenvalues, counts, counts * signal / safe, unseen)
+
+    def width(self, dim: int) -> int:
+        return round(float(self.features_per_dim) * dim)
+
+    def family(self) -> Features:
+        independent = isinstance(self.ensemble, str) and self.ensemble == "gaussian"
+        return self.unchecked(features_per_dim=0.0) if independent else self
+
+    def draw(self, dim: int, random: np.random.Generator, gaussian: bool) -> FeatureMap:
+        width, direction = self.width(dim), _any_direction(dim)
+        mixing = random.standard_normal((width, dim)) / np.sqrt(dim)
+        if not isinstance(self.ensemble, str):
+            rank = min(width, dim)
+            quantiles = ((np.arange(rank) + 0.5) * len(self.ensemble) / rank).astype(int)
+            eigenvalues = np.sort(self.ensemble)[quantiles]
+            left = _orthonormal(mixing[:, :rank]) * np.sqrt(eigenvalues * width / eigenvalues.sum())
+            mixing = left @ _orthonormal(random.standard_normal((dim, rank))).T
+        elif self.ensemble == "orthogonal" and width > dim:
+            mixing = _orthonormal(mixing) * np.sqrt(width / dim)
+        elif self.ensemble == "orthogonal":
+            mixing = _orthonormal(mixing.T).T
+        if isinstance(self.activation, str) and self.activation == "identity":
+            return FeatureMap(mixing, direction)
+        if gaussian:
+            mu0, mu1, rest = hermite_split(self.activation)
+            return FeatureMap(mu1 * mixing, direction, mean=mu0, noise=np.sqrt(rest))
+        if isinstance(self.activation, Moments):
+            raise ValueError(
+                "formulation must be 'gaussian' where the activation is given by its Moments, "
+                "since there is no function to apply; got 'features'"
+            )
+        return FeatureMap(mixing, direction, self.activation)
+
+
+def _any_direction(dim: int) -> np.ndarray:
+    """A teacher's direction, for features to which all directions are alike."""
+    return np.full(dim, dim**-0.5)
+
+
+def _orthonormal(normal: np.ndarray) -> np.ndarray:
+    """Uniformly random orthonormal columns, from a tall Gaussian matrix."""
+    basis, triangle = np.linalg.qr(normal)
+    return basis * np.sign(np.diag(triangle))

@@ -1,0 +1,1 @@
+"""Finite fits and simulations. Nothing here uses the asymptotic theory."""

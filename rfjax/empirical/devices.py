@@ -1,0 +1,136 @@
+"""Run functions of one trial on a stack of trials, over every device and host."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial, wraps
+from threading import Event
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+
+# Below these sizes in bytes, a device takes several trials in one call.
+_CPU_STACK_BYTES = 2**22
+_ACCELERATOR_STACK_BYTES = 2**34
+# Above this size in bytes, one factorisation gains from several threads.
+_THREADED_BYTES = 2**29
+# Python's share of a fit, which threads cannot overlap, limits how many are of use.
+_MOST_THREADS = 8
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+@cache
+def _sharding(stack: int) -> NamedSharding:
+    devices = jax.local_devices()[: math.gcd(stack, jax.local_device_count())]
+    return NamedSharding(Mesh(np.array(devices), ("trials",)), PartitionSpec("trials"))
+
+
+def put(stack: np.ndarray) -> jax.Array:
+    """Move a stack to the devices once, for many calls to share."""
+    return jax.device_put(stack, _sharding(len(stack)))
+
+
+def per_trial(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile `function` for arguments stacked on a leading axis. Keywords are static."""
+
+    @cache
+    def compiled(stack: int, **options: Any) -> Callable[..., T]:
+        def on_device(*arguments: Any) -> T:
+            one = partial(function, **options)
+            # A CPU gains nothing from vmap, and under it would wait for the slowest fit.
+            if on_cpu():
+                return jax.lax.map(lambda trial: one(*trial), arguments)
+            with jax.default_matmul_precision("highest"):
+                return jax.vmap(one)(*arguments)
+
+        on_device.__name__ = function.__name__
+        sharding = _sharding(stack)
+        spec = sharding.spec
+        sharded = jax.shard_map(
+            on_device, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        return jax.jit(sharded, in_shardings=sharding, out_shardings=sharding)
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> T:
+        return compiled(len(jax.tree.leaves(arguments[0])[0]), **options)(*arguments)
+
+    return call
+
+
+def repeat(tree: T, stack: int) -> T:
+    """The same numbers for every trial of a stack."""
+    return jax.tree.map(lambda x: np.repeat(np.asarray(x)[None], stack, 0), tree)
+
+
+def _memory() -> int:
+    """The bytes that one device may use."""
+    if not on_cpu():
+        return jax.local_devices()[0].memory_stats()["bytes_limit"]
+    if sys.platform == "win32":  # where Python does not know
+        return 2**36
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    """Refuse work that cannot fit on one device."""
+    if needed > 2**26 and needed > (available := _memory()):
+        raise ValueError(
+            f"{what} needs about {needed / 2**30:,.1f} GiB of memory, but a device here has "
+            f"{available / 2**30:,.1f} GiB. {remedy}"
+        )
+
+
+def stack_size(count: int, trial_bytes: float) -> int:
+    """How many of `count` trials to solve in one call. Few sizes occur, since each compiles."""
+    devices = min(jax.local_device_count(), count)
+    devices = min(d for d in range(devices, 1 + jax.local_device_count()) if _divides(d))
+    share = math.ceil(count / devices)
+    if on_cpu():
+        return devices * (4 if share >= 16 and 4 * trial_bytes <= _CPU_STACK_BYTES else 1)
+    most = max(1, min(_ACCELERATOR_STACK_BYTES, _memory() // 4) // trial_bytes)
+    return devices * math.ceil(share / math.ceil(share / most))
+
+
+def _divides(devices: int) -> bool:
+    return jax.local_device_count() % devices == 0
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    jax.jit(jax.lax.linalg.cholesky).lower(np.eye(1))  # which loads the LAPACK that JAX calls
+    return ThreadpoolController().select(user_api="blas")
+
+
+def run_jobs(work: Callable[[T, Event], None], jobs: Sequence[T], job_bytes: float) -> None:
+    """Call `work(job, stop)` for each job. `stop` is set when the caller is interrupted.
+
+    Jobs run side by side, since one fit cannot keep several cores busy, nor an accelerator while
+    the host draws data.
+    """
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    most = min(cores if on_cpu() else 2, _MOST_THREADS, _memory() // (2 * job_bytes))
+    workers, stop = int(max(1, min(most, len(jobs)))), Event()
+    # BLAS threads spin while they wait. With more of them than cores, a fit takes ten times longer.
+    with _blas().limit(limits=max(1, cores // workers) if job_bytes > _THREADED_BYTES else 1):
+        if workers == 1:
+            for job in jobs:
+                work(job, stop)
+            return
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                for _ in pool.map(lambda job: work(job, stop), jobs):
+                    pass
+            finally:
+                stop.set()
+                pool.shutdown(cancel_futures=True)

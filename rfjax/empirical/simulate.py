@@ -1,0 +1,219 @@
+"""`simulate`: draw data for every point and trial, solve each fit, and measure it."""
+
+import math
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Event
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rfjax.empirical.design import Design, padded, working_bytes
+from rfjax.empirical.devices import repeat, require_memory, run_jobs, stack_size
+from rfjax.empirical.simulation import Simulation
+from rfjax.empirical.solver import Objective, Solution, solve
+from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint, wrong_sign
+from rfjax.model.checks import as_count, as_name, brief
+from rfjax.model.kernels import Kernel
+from rfjax.model.problem import Problem
+from rfjax.model.results import Status, warn_of_failures
+from rfjax.numerics.arrays import is_traced, require_x64
+
+FIELDS = (
+    *("test_error", "train_error", "train_loss", "objective", "overlap", "orthogonal_norm"),
+    *("intercept", "correlation", "weight_norm", "gap", "status"),
+)
+# This many fits of a trial keep their weights until they are tested together.
+_TESTED_TOGETHER = 512
+
+
+class _Point(NamedTuple):
+    """One point of the batch. Sorting puts those that can share most work side by side."""
+
+    rows: int
+    width: int
+    teacher: Hashable
+    strength: float  # minus the ridge, so that the easiest fit comes first
+    place: int
+    problem: Problem
+    kernel: Kernel
+
+
+def simulate(
+    problem: Problem,
+    dim: int | None = None,
+    trials: int = 20,
+    seed: int = 0,
+    formulation: str = "features",
+    test_samples: int = 2000,
+) -> Simulation:
+    """Draw data for a problem, solve each fit with a certificate, and measure it.
+
+    Trials are spread over every JAX device and host. Long runs show a progress bar in a terminal
+    or a notebook.
+
+    Parameters
+    ----------
+    problem : Problem
+    dim : int
+        The input dimension n. The numbers of samples and features are rounded to integers.
+    trials : int
+    seed : int
+        A point's data depend only on the seed, the trial and its own values. Points share their
+        draws, so a curve is smoother than its error bars suggest.
+    formulation : "features" or "gaussian"
+        Whether to train on the real features or on their Gaussian equivalent.
+    test_samples : int
+        How many fresh inputs measure the test error. For Gaussian features it is exact instead.
+
+    Returns
+    -------
+    Simulation
+        Its fields have the shape `problem.shape + (trials,)`.
+    """
+    require_x64()
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a Problem, got {brief(problem)}")
+    if is_traced(problem):
+        raise TypeError("simulate cannot run under jit, grad or vmap; give the problem a batch")
+    trials, seed = as_count("trials", trials), as_count("seed", seed, least=0)
+    gaussian = as_name("formulation", formulation, ("features", "gaussian")) == "gaussian"
+    source = _source(problem, dim, seed, gaussian, as_count("test_samples", test_samples, least=2))
+    require_memory(
+        problem.size * (2000 + 24.0 * len(FIELDS) * trials),
+        f"a result of {problem.size:,} points × {trials:,} trials",
+        "Use fewer points or trials.",
+    )
+
+    hosts = jax.process_count()
+    share = math.ceil(trials / hosts)
+    own = range(share * jax.process_index(), min(trials, share * (jax.process_index() + 1)))
+    values = np.zeros((share, problem.size, len(FIELDS)))
+    if problem.size:
+        _run(source, _families(problem, source), own, values)
+    if hosts > 1:
+        values = multihost_utils.process_allgather(values, tiled=True)[:trials]
+
+    columns = np.ascontiguousarray(values.T).reshape(len(FIELDS), *problem.shape, trials)
+    fields = dict(zip(FIELDS, columns, strict=True))
+    fields["status"] = fields["status"].astype(np.int32)
+    warn_of_failures(problem, fields["status"])
+    return Simulation(problem=problem, **fields)
+
+
+def _source(problem: Problem, dim: Any, seed: int, gaussian: bool, test_samples: int) -> Source:
+    if dim is None:
+        raise ValueError("dim must be given: the input dimension to simulate at, such as dim=200")
+    return Synthetic(as_count("dim", dim), seed, gaussian, test_samples)
+
+
+def _families(problem: Problem, source: Source) -> list[list[_Point]]:
+    """The points, grouped by the draw that they share."""
+    shape, families = problem.shape, defaultdict(list)
+    kernels = problem.loss.kernel(problem.teacher.task)
+    kernel_at = np.broadcast_to(np.arange(kernels.size).reshape(kernels.shape), shape).ravel()
+    own_kernels = [kernels[index] for index in np.ndindex(kernels.shape)]
+    prepared = problem.unchecked(teacher=problem.teacher.prepared())
+    for place, index in enumerate(np.ndindex(shape)):
+        point = prepared[index]
+        order = *source.size(point), fingerprint(point.teacher), -float(point.ridge), place
+        families[source.family(point)].append(_Point(*order, point, own_kernels[kernel_at[place]]))
+    return [sorted(family) for family in families.values()]
+
+
+def _run(source: Source, families: list[list[_Point]], trials: range, values: np.ndarray) -> None:
+    """Fill `values[trial, point, field]` for this host's trials."""
+    points = [point for family in families for point in family]
+    rows, width = max(p.rows for p in points), max(p.width for p in points)
+    largest = padded(rows), padded(width)
+    trial_bytes = working_bytes(*largest) + source.extra_bytes(largest)
+    what = f"one fit of {rows:,} samples and {width:,} features"
+    require_memory(trial_bytes, what, "Use a smaller dim.")
+    stack = stack_size(max(len(trials), 1), trial_bytes)
+    jobs = [(family, first) for first in range(0, len(trials), stack) for family in families]
+
+    with _progress(len(points) * len(trials)) as advance:
+
+        def work(job: tuple[list[_Point], int], stop: Event) -> None:
+            family, first = job
+            real = trials[first : first + stack]
+            widest = max(family, key=lambda point: point.width)
+            # Families of many widths get few shapes between them.
+            shape = largest[0], min(largest[1], max(128, 1 << (widest.width - 1).bit_length()))
+            draw = source.draw(widest.problem, [*real, *[real[-1]] * (stack - len(real))], shape)
+            design = Design(draw.features, family[-1].rows, widest.problem.fit_intercept)
+            for start in range(0, len(family), _TESTED_TOGETHER):
+                some, solutions = family[start : start + _TESTED_TOGETHER], []
+                for solved in _solve(design, draw, some, stop):
+                    solutions.append(solved)
+                    advance(len(real))
+                measured = _measure(draw, some, solutions)[: len(real)]
+                values[first : first + len(real), [point.place for point in some]] = measured
+
+        run_jobs(work, jobs, stack * trial_bytes)
+
+
+def _solve(
+    design: Design, draw: Draw, points: Sequence[_Point], stop: Event
+) -> Iterator[tuple[Solution, np.ndarray]]:
+    """Each point's fits with their training errors, each starting from the one before."""
+    solution, data = None, None
+    for point in points:
+        if data != (data := (point.rows, point.teacher)):
+            labels, solution = draw.labels(point.problem, point.rows), None
+        classifies = point.problem.teacher.task == "classification"
+        ridge = np.full(design.stack, -point.strength)
+        objective = Objective(
+            repeat(point.kernel, design.stack), labels, classifies, ridge, point.width
+        )
+        solution = solve(design, objective, solution, stop)
+        prediction = solution.prediction[:, : point.rows]
+        error = wrong_sign(labels, prediction) if classifies else (prediction - labels) ** 2
+        yield solution, error.mean(1)
+
+
+def _measure(
+    draw: Draw, points: Sequence[_Point], solved: Sequence[tuple[Solution, np.ndarray]]
+) -> np.ndarray:
+    """An array of shape (trials, points, fields)."""
+    weights, intercept, train_loss, gap, status, train_error = (
+        np.stack(column, 1)
+        for column in zip(
+            *((s.weights, s.intercept, s.loss, s.gap, s.status, e) for s, e in solved), strict=True
+        )
+    )
+    fields = draw.test([point.problem for point in points], weights, intercept)._asdict()
+    size = np.hypot(fields["overlap"], fields["orthogonal_norm"])
+    squared_norm = np.vecdot(weights, weights)
+    fields |= {
+        "train_error": train_error,
+        "train_loss": train_loss,
+        "objective": train_loss - np.array([p.strength for p in points]) * squared_norm / 2,
+        "correlation": fields["overlap"] / np.where(size > 0, size, 1.0),
+        "weight_norm": np.sqrt(squared_norm),
+        "gap": gap,
+    }
+    for name in ("overlap", "orthogonal_norm", "intercept", "weight_norm"):
+        diverges = (status == Status.UNBOUNDED) & (fields[name] != 0)
+        fields[name] = np.where(diverges, np.copysign(np.inf, fields[name]), fields[name])
+    measured = np.stack([fields[name] for name in FIELDS[:-1]], -1)
+    measured[status == Status.NOT_CONVERGED] = np.nan
+    return np.concatenate([measured, status[..., None]], -1)
+
+
+@contextmanager
+def _progress(fits: int) -> Iterator[Callable[[int], Any]]:
+    """Count solved fits on a bar, which appears after two seconds where someone is watching."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not watched or jax.process_index():
+        yield lambda count: None
+        return
+    with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
+        from tqdm.auto import tqdm
+    with tqdm(total=fits, desc="simulating", unit="fit", delay=2, leave=False) as bar:
+        yield bar.update
