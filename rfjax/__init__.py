@@ -23,7 +23,13 @@ from rfjax.model.problem import Problem as Problem
 from rfjax.model.results import Status as Status
 from rfjax.model.teachers import Classification as Classification
 from rfjax.model.teachers import Regression as Regression
+from rfjax.search.optimum import Optimum as Optimum
+from rfjax.search.ridge import optimal_ridge as optimal_ridge
+from rfjax.theory.limits import bayes_error as bayes_error
+from rfjax.theory.limits import correlation_bound as correlation_bound
+from rfjax.theory.limits import fisher_information as fisher_information
 from rfjax.theory.predict import Prediction as Prediction
 from rfjax.theory.predict import predict as predict
+from rfjax.theory.separability import separability_threshold as separability_threshold
 
 __version__ = "0.1.0"

@@ -37,9 +37,19 @@ class Spectrum(Part):
     def rank(self) -> Array:
         """The number of independent features per input dimension."""
 
-    def visible(self) -> Array:
-        """The share Σc²/ω of the teacher field's variance that the features can see."""
-        return self.coupling() / (self.coupling() + self.response(0.0, 1.0)[0])
+    @abc.abstractmethod
+    def learnable(self, precision: Array) -> tuple[Array, Array]:
+        """The shares of the field's variance that the best learner finds and misses.
+
+        With p = c²/ω for each direction, it finds Σ p·xnp/(1 + xnp), where x = `precision` is the
+        labels' Fisher information per input dimension.
+        """
+
+    def visible(self) -> tuple[Array, Array]:
+        """The share Σc²/ω of the teacher field's variance that the features see, and the rest."""
+        # The ridge only keeps linear features as wide as the input from giving 0/0.
+        missed = self.response(1e-100 * self.extremes()[1], 1.0)[0]
+        return self.coupling() / (self.coupling() + missed), missed / (self.coupling() + missed)
 
 
 class Discrete(Spectrum):
@@ -74,6 +84,14 @@ class Discrete(Spectrum):
     def rank(self) -> Array:
         return jnp.where(self.eigenvalues > 0, self.counts, 0.0).sum()
 
+    def learnable(self, precision: Array) -> tuple[Array, Array]:
+        evidence = precision * self.shares
+        scaled = self.shares / jnp.where(self.counts > 0, self.counts + evidence, 1.0)
+        return scaled @ evidence, self.unseen + scaled @ self.counts
+
+    def visible(self) -> tuple[Array, Array]:
+        return self.shares.sum(), self.unseen
+
 
 class MarchenkoPastur(Spectrum):
     """ω = linear·κ + rest, over the eigenvalues κ of FᵀF for a Gaussian F of `width` k/n."""
@@ -101,3 +119,9 @@ class MarchenkoPastur(Spectrum):
 
     def rank(self) -> Array:
         return jnp.where(self.rest > 0, self.width, jnp.minimum(self.width, 1.0))
+
+    def learnable(self, precision: Array) -> tuple[Array, Array]:
+        # In partial fractions, what is seen but not learned is what stronger features would see.
+        seen, unseen = self.visible()
+        left = self.unchecked(linear=(1 + precision) * self.linear).visible()[0] / (1 + precision)
+        return seen - left, unseen + left
