@@ -1,0 +1,1 @@
+"""Searches for the ridge, activation, loss or other parameters with the least test error."""
