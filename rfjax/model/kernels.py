@@ -14,7 +14,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from rfjax.model.part import Part, number
 from rfjax.numerics.arrays import Array, namespace
@@ -105,10 +104,9 @@ class Polyline(Kernel):
     def _prox_on(self, segment: Array, x: Array, v: Array) -> Prox:
         z, g, dz, dg = (pick(column, segment) for column in self._segments())
         # The line dg·z − dz·g = constant meets z + v·g = x. This form does not cancel at huge v.
-        constant, scale = dg * z - dz * g, 1 / (dz + v * dg)
-        return Prox(
-            dz * scale * x + v * constant * scale, dg * scale * x - constant * scale, dg * scale
-        )
+        constant, run = dg * z - dz * g, dz + v * dg
+        curvature, shift = dg / run, constant / run
+        return Prox(dz / run * x + v * shift, curvature * x - shift, curvature)
 
     def value(self, z: Array) -> Array:
         start, slope, dz, dg = self._segments()
@@ -232,7 +230,7 @@ class Curve(Kernel):
         given, own = jnp.stack([edges, z, g]), jnp.stack([t, points, slopes])
         own = jnp.where(t <= edges[0], given[:, :1], jnp.where(t >= edges[-1], given[:, -1:], own))
         ends = jnp.concatenate([given, own], axis=1)
-        return ends[:, jnp.argsort(lax.stop_gradient(ends[0]))]
+        return sort(ends, ends[0])
 
     def nodes(
         self, centre: Array, spread: Array, edges: Array, v: Array, rule: Rule

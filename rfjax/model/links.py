@@ -21,6 +21,7 @@ _STEP = np.array([-6.0, -2.5, 0.0, 2.5, 6.0])
 class Link(Part):
     """A link, with its means over a Gaussian field."""
 
+    symmetric: ClassVar[bool] = False  # whether link(−x) is known to be 1 − link(x)
     integrals: ClassVar[int] = 0  # how many quadratures `smoothed` takes
 
     @abc.abstractmethod
@@ -28,8 +29,8 @@ class Link(Part):
         """The chance of the label +1."""
 
     @abc.abstractmethod
-    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, Array]:
-        """E[p] and E[ζp], where p is the chance of `label` at the field mean + sd·ζ, ζ ~ N(0, 1)."""
+    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
+        """E[p], E[ζp] and E[ζ²p], for the chance p of `label` at the field mean + sd·ζ."""
 
     @abc.abstractmethod
     def edges(self, sd: Array) -> Array:
@@ -41,18 +42,20 @@ class Probits(Link):
 
     weights: Array = number(axes=1)
     widths: Array = number(axes=1)
+    symmetric = True
 
     def __call__(self, field: Array) -> Array:
         return self.smoothed(1.0, field, 0.0, Rule(1))[0]
 
-    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, Array]:
-        chance, lift = 0.0, 0.0
+    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
+        chance, lift, bend = 0.0, 0.0, 0.0
         for weight, width in zip(self.weights, self.widths, strict=True):
-            per_width = jax.lax.rsqrt(sd**2 + width**2 + 1e-100)
-            score = label * per_width * mean
+            per_width = label * jax.lax.rsqrt(sd**2 + width**2 + 1e-100)
+            score, reach = per_width * mean, per_width * sd
             chance += weight * normal_cdf(score)
-            lift += weight * label * sd * per_width * normal_pdf(score)
-        return chance, lift
+            lift += weight * reach * normal_pdf(score)
+            bend -= weight * reach**2 * score * normal_pdf(score)
+        return chance, lift, chance + bend
 
     def edges(self, sd: Array) -> Array:
         # The outer edges follow the widest tail.
@@ -92,12 +95,12 @@ class CustomLink(Link):
     def __call__(self, field: Array) -> Array:
         return self.function(field)
 
-    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, Array]:
+    def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
         mean, sd = jnp.asarray(mean)[..., None], jnp.asarray(sd)[..., None]
         noise, weights = rule.normal((self.function.edges - mean) / jnp.maximum(sd, 1e-50))
         chance = self(mean + sd * noise)
         weighted = weights * jnp.where(jnp.asarray(label)[..., None] > 0, chance, 1 - chance)
-        return weighted.sum(-1), (noise * weighted).sum(-1)
+        return tuple((noise**power * weighted).sum(-1) for power in range(3))
 
     def edges(self, sd: Array) -> Array:
         breaks, bends = self.function.breaks, self.function.bends

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +19,17 @@ from rfjax.model.part import Part, number
 from rfjax.numerics.arrays import Array, is_traced
 from rfjax.numerics.quadrature import Rule
 from rfjax.numerics.roots import crossings
+
+
+class Density(NamedTuple):
+    """The density p of t, over φ(t), and p times the moments of s and h given t."""
+
+    one: Array
+    s: Array
+    h: Array
+    ss: Array
+    sh: Array
+    hh: Array
 
 
 class Law(NamedTuple):
@@ -34,8 +44,8 @@ class Law(NamedTuple):
     gain: Array
     # Sorted ends of the quadrature panels in t.
     edges: Array
-    # Maps t, of shape (components, ...), to its density p and to p·E[s | t], both over φ(t).
-    density: Callable[[Array], tuple[Array, Array]]
+    # Takes t, of shape (components, ...), and the covariance gain·norm/spread of t with h.
+    density: Callable[[Array, Array], Density]
 
 
 # Maps gains to the arguments (on a new last axis) at which the integrand is not smooth.
@@ -46,6 +56,8 @@ class Teacher(Part):
     """A source of labels. Methods other than `prepared` take one point's parameters."""
 
     task: eqx.AbstractClassVar[str]
+    # How many values the `branch` of the rule that `law` is given runs over.
+    branches: ClassVar[int] = 1
 
     def prepared(self) -> Self:
         """The teacher as compiled code needs it: plain numbers, and nothing that it doesn't use."""
@@ -54,6 +66,10 @@ class Teacher(Part):
     def allows_no_ridge(self) -> Array:
         """At which points of the batch the ridge may be 0."""
         return np.True_
+
+    def is_symmetric(self) -> Array:
+        """Whether the branches mirror each other, so that with no intercept one will do."""
+        return np.False_
 
     @property
     def integrals(self) -> int:
@@ -109,8 +125,9 @@ def gaussian_mixture(
     """The law whose components are plain Gaussians, each at one value `field` of s."""
     weight, field, centre, spread, gain = jnp.broadcast_arrays(weight, field, centre, spread, gain)
 
-    def density(t: Array) -> tuple[Array, Array]:
-        return _along(t, weight), _along(t, weight * field)
+    def density(t: Array, share: Array) -> Density:
+        p, s, h = _along(t, weight), _along(t, field), share * t
+        return Density(p, p * s, p * h, p * s**2, p * s * h, p * (h**2 + 1 - share**2))
 
     edges = rule.normal_edges()
     return Law(centre, spread, gain, jnp.broadcast_to(edges, weight.shape + edges.shape), density)
@@ -162,8 +179,14 @@ class Regression(Teacher):
         if self.link.is_identity:  # the residual is Gaussian
             bias = overlap - self.signal
             spread = jnp.sqrt(bias**2 + norm**2 + self.noise**2)
+
+            def density(t: Array, share: Array) -> Density:
+                lean, excess = bias / spread, t**2 - 1
+                seconds = 1 + lean**2 * excess, lean * share * excess, 1 + share**2 * excess
+                return Density(1.0, lean * t, share * t, *seconds)
+
             law = gaussian_mixture(jnp.ones(1), 0.0, intercept - self.offset, spread, 1.0, rule)
-            return law._replace(density=lambda t: (jnp.ones_like(t), bias / spread * t))
+            return law._replace(density=density)
 
         def centre(s: Array) -> Array:
             return overlap * s + intercept - self._clean(s)
@@ -226,6 +249,7 @@ class Classification(Teacher):
     _noisy: bool = eqx.field(static=True, init=False, default=False)
 
     task: ClassVar[str] = "classification"
+    branches: ClassVar[int] = 2  # the labels +1 and −1
 
     def __post_init__(self) -> None:
         self.link = as_link(self.link)
@@ -238,6 +262,9 @@ class Classification(Teacher):
     def allows_no_ridge(self) -> Array:
         return self.noise == 0
 
+    def is_symmetric(self) -> Array:
+        return (self.offset == 0) & prepare_link(self.link).symmetric
+
     def prepared(self) -> Self:
         return self.unchecked(link=prepare_link(self.link))
 
@@ -249,9 +276,14 @@ class Classification(Teacher):
         self, label: Array, mean: Array, sd: Array, rule: Rule = FINE
     ) -> tuple[Array, Array]:
         """E[p] and E[ζp] for the chance p of `label`, flips included, at s = mean + sd·ζ."""
-        field = self.signal * mean + self.offset
-        chance, lift = prepare_link(self.link).smoothed(label, field, self.signal * sd, rule)
-        return self.flip + (1 - 2 * self.flip) * chance, (1 - 2 * self.flip) * lift
+        return self._chance_moments(label, mean, sd, rule)[:2]
+
+    def _chance_moments(
+        self, label: Array, mean: Array, sd: Array, rule: Rule
+    ) -> tuple[Array, Array, Array]:
+        field, kept = self.signal * mean + self.offset, 1 - 2 * self.flip
+        moments = prepare_link(self.link).smoothed(label, field, self.signal * sd, rule)
+        return self.flip + kept * moments[0], kept * moments[1], self.flip + kept * moments[2]
 
     def step_edges(self, sd: Array) -> Array:
         """Values of `mean` between which `chance` is gentle."""
@@ -259,26 +291,22 @@ class Classification(Teacher):
         return (edges - self.offset) / jnp.maximum(self.signal, 1e-50)
 
     def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
-        labels = np.array([-1.0, 1.0])
+        label = jnp.full(1, 1.0 - 2 * rule.branch)
         if not self._noisy:
-            return self._margins(labels, labels, np.ones(2), overlap, norm, intercept, rule)
+            return self._margins(label, label, np.ones(1), overlap, norm, intercept, rule)
         size = jnp.sqrt(overlap**2 + norm**2)
 
-        def noisy(label: Array) -> tuple[Array, Array]:
-            def gaps(noise: Array) -> Array:
-                y = (label + self.noise * noise)[:, None]
-                return (y * intercept - bends(y[:, 0])) / (jnp.abs(y) * size + 1e-100)
+        def gaps(noise: Array) -> Array:
+            y = (label * (1 + self.noise * noise))[:, None]
+            return (y * intercept - bends(y[:, 0])) / (jnp.abs(y) * size + 1e-100)
 
-            # The margin's scale is |y|, so panels shrink geometrically towards y = 0.
-            graded = np.outer([-1.0, 1.0], [0.25, 0.05, 0.008, 0.001]).ravel()
-            known = (np.append(graded, 0.0) - label) / jnp.maximum(self.noise, 1e-50)
-            noise, weights = rule.nested().normal(known, _sharp_places(gaps, known, 6))
-            y = label + self.noise * noise
-            return jnp.where(jnp.abs(y) < 1e-9, 1e-9, y), weights
-
-        y, weights = jax.vmap(noisy)(labels)
-        labels = np.repeat(labels, y.shape[1])
-        return self._margins(labels, y.ravel(), weights.ravel(), overlap, norm, intercept, rule)
+        # The margin's scale is |y|, so panels shrink geometrically towards y = 0.
+        graded = np.outer([-1.0, 1.0], [0.25, 0.05, 0.008, 0.001])
+        known = (np.append(graded, 0.0) - 1) / jnp.maximum(self.noise, 1e-50)
+        noise, weights = rule.nested().normal(known, _sharp_places(gaps, known, 6))
+        y = label * (1 + self.noise * noise)
+        y = jnp.where(jnp.abs(y) < 1e-9, 1e-9, y)
+        return self._margins(label, y, weights, overlap, norm, intercept, rule)
 
     def _margins(
         self,
@@ -296,10 +324,21 @@ class Classification(Teacher):
         lean, doubt = jnp.sign(y) * overlap / size, norm / size
         inner = rule.nested().nested() if self._noisy else rule.nested()
 
-        def density(t: Array) -> tuple[Array, Array]:
-            mean = _along(t, lean) * t
-            chance, lift = self.chance(_along(t, label), mean, doubt, inner)
-            return _along(t, weight) * chance, _along(t, weight) * (mean * chance + doubt * lift)
+        def density(t: Array, share: Array) -> Density:
+            # s and h are a rotation of t and an independent normal ζ.
+            s, h, across = _along(t, lean) * t, share * t, -overlap / size
+            moments = self._chance_moments(_along(t, label), s, doubt, inner)
+            p, first, second = (_along(t, weight) * moment for moment in moments)
+            ps, ph = s * p + doubt * first, h * p + across * first
+            ps_other, ph_other = s * first + doubt * second, h * first + across * second
+            return Density(
+                p,
+                ps,
+                ph,
+                s * ps + doubt * ps_other,
+                h * ps + across * ps_other,
+                h * ph + across * ph_other,
+            )
 
         steps = self.step_edges(doubt) / jnp.where(jnp.abs(lean) > 1e-30, lean, 1e-30)[:, None]
         rare = jnp.minimum(jnp.abs(self.offset) / (self.signal + 1e-50), 6.0)
@@ -317,7 +356,7 @@ class Classification(Teacher):
         t, weights = FINE.normal_panels(
             jnp.where(law.edges < limit, law.edges, jnp.maximum(limit, law.edges[:, :1]))
         )
-        return jnp.sum(weights * law.density(t)[0])
+        return jnp.sum(weights * law.density(t, 0.0).one)
 
     def labels(self, field: Array, uniform: Array, normal: Array) -> tuple[Array, Array]:
         chance = prepare_link(self.link)(self.signal * field + self.offset)

@@ -6,8 +6,8 @@ from jax import lax
 from rfjax.numerics.arrays import Array
 
 
-def inverse(matrix: Array) -> Array:
-    """The inverse by Gauss–Jordan elimination with scaled pivots.
+def linear_solve(matrix: Array, right: Array) -> Array:
+    """The solution of matrix·x = right, by Gauss–Jordan elimination with scaled pivots.
 
     For a batch of 4 × 4 systems this beats one LAPACK call each, and loads no library.
     """
@@ -21,5 +21,9 @@ def inverse(matrix: Array) -> Array:
         return jnp.where((rows == column)[:, None], pivot, table - table[:, column, None] * pivot)
 
     scales = lax.stop_gradient(jnp.abs(matrix).max(1, keepdims=True))
-    table = jnp.concatenate([matrix, jnp.eye(size)], axis=1) / scales
+    table = jnp.concatenate([matrix, right], axis=1) / scales
     return lax.fori_loop(0, size, eliminate, table)[:, size:]
+
+
+def inverse(matrix: Array) -> Array:
+    return linear_solve(matrix, jnp.eye(len(matrix)))

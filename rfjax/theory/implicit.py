@@ -1,7 +1,6 @@
 """Derivatives of the saddle point, from the implicit function theorem."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +23,17 @@ def saddle_point(saddle: Saddle, wanted: Array) -> Solution:
 @partial(saddle_point.defjvp, symbolic_zeros=True)
 def _(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     solution = saddle_point(*primals)
-    good, setting = solution.converged, lax.stop_gradient(solution.setting)
+    good, setting = solution.converged, lax.stop_gradient(solution.setting)._replace(mirrored=0.0)
     parameters, direction, rebuild = moving_part(primals[0], tangents[0])
 
-    def system(x: Array, parameters: Array, saddle: Saddle) -> Any:
+    def system(x: Array, parameters: Array, saddle: Saddle) -> Array:
         return equations(x, rebuild(saddle, parameters), setting)
 
     x, parameters, saddle = freeze_unless(good, (solution.x, parameters, primals[0]))
     _, linear = jax.linearize(partial(system, saddle=saddle), x, parameters)
     direction = [jnp.where(good, d, 0.0) for d in direction]
     still = [jnp.zeros_like(p) for p in parameters]
-    jacobian = jax.vmap(lambda dx: linear(dx, still)[0], out_axes=1)(jnp.eye(4))
-    dx = -inverse(jacobian) @ linear(jnp.zeros(4), direction)[0]
-    dx, dstate = jax.tree.map(lambda d: jnp.where(good, d, 0.0), (dx, linear(dx, direction)[1]))
+    jacobian = jax.vmap(lambda dx: linear(dx, still)[:4], out_axes=1)(jnp.eye(4))
+    dx = -inverse(jacobian) @ linear(jnp.zeros(4), direction)[:4]
+    dx, dstate = jax.tree.map(lambda d: jnp.where(good, d, 0.0), (dx, linear(dx, direction)[4:]))
     return solution, zero_from_primal(solution, symbolic_zeros=True)._replace(x=dx, state=dstate)

@@ -21,7 +21,7 @@ from rfjax.numerics.arrays import (
     require_x64,
 )
 from rfjax.theory.implicit import saddle_point
-from rfjax.theory.saddle import Saddle
+from rfjax.theory.saddle import Saddle, State
 
 # A ridge of 0 is solved at this multiple of the features' smallest eigenvalue. What has a limit
 # has then reached it to rounding error, and what still moves with the ridge is 0 or infinite.
@@ -84,16 +84,17 @@ def _predict_point(job: _Job) -> Array:
         grows = (power < -0.005) & (jnp.abs(fixed) > 1e-6 * solution.setting.scale)
         return jnp.where(power > 0.005, 0.0, jnp.where(grows, _HUGE * fixed, value))
 
-    state = jax.tree.map(limit, solution.state, solution.by_ridge, solution.by_jitter)
+    state = limit(solution.state, solution.by_ridge, solution.by_jitter)
     state, teacher, ridge = freeze_unless(good, (state, saddle.teacher, job.saddle.ridge))
+    state = State(*state)
     overlap, norm, intercept = state.overlap, state.orthogonal_norm, state.intercept
     size = jnp.sqrt(jnp.where((overlap == 0) & (norm == 0), 1.0, overlap**2 + norm**2))
     correlation = overlap / size
     values = _Values(
         teacher.test_error(overlap, norm, intercept),
-        state.means.error,
-        state.means.loss,
-        state.means.loss + ridge * state.weight_norm**2 / 2,
+        state.train_error,
+        state.train_loss,
+        state.train_loss + ridge * state.weight_norm**2 / 2,
         overlap,
         norm,
         intercept,

@@ -13,9 +13,8 @@ the expectation. With g the envelope's slope, and primes on A and V for d/dτ, i
 Everything here takes one point's parameters.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -24,11 +23,8 @@ from rfjax.model.part import Part
 from rfjax.model.spectra import Spectrum
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.quadrature import Rule, normal_pdf
 from rfjax.numerics.roots import with_derivative
-from rfjax.numerics.series import series
-
-ORDER = 8  # nodes in a panel
+from rfjax.theory.means import Integral, Means, training_means
 
 
 class Saddle(Part):
@@ -52,22 +48,12 @@ class Setting(NamedTuple):
     scale: Array
     # Each quadrature panel is cut into this many pieces.
     pieces: Array
-
-
-class Means(NamedTuple):
-    """Expectations over a training sample."""
-
-    slope: Array  # E[g]
-    field: Array  # E[gs]
-    square: Array  # E[g²]
-    curvature: Array  # E[g′]
-    loss: Array
-    error: Array
-    mass: Array  # E[1], by which the others have been divided
+    # 1 to sum over one label only, which a symmetric teacher allows for values.
+    mirrored: Array
 
 
 class State(NamedTuple):
-    """A point that satisfies the equations, or is on its way to."""
+    """What follows from a point. It travels as one vector, which compiles to far fewer kernels."""
 
     overlap: Array
     orthogonal_norm: Array
@@ -75,35 +61,9 @@ class State(NamedTuple):
     mean_curvature: Array
     prox_step: Array
     weight_norm: Array
-    means: Means
-
-
-def _integrands(inputs: Any, index: Array) -> Array:
-    (overlap, norm, intercept, v), teacher, kernel, pieces = inputs
-    rule = Rule(ORDER, pieces, index)
-    law = teacher.law(overlap, norm, intercept, lambda gain: kernel.bends(v * gain**2), rule)
-    t, dt, (z, g, curvature) = jax.vmap(lambda *component: kernel.nodes(*component, rule))(
-        law.centre, law.spread, law.edges, v * law.gain**2
-    )
-    density, field = (x * dt * normal_pdf(t) for x in law.density(t))
-    gain = law.gain[:, None, None]
-    terms = Means(
-        slope=density * gain * g,
-        field=field * gain * g,
-        square=density * (gain * g) ** 2,
-        curvature=density * gain**2 * curvature,
-        loss=density * kernel.value(z),
-        error=density * (z < 0 if teacher.task == "classification" else z**2),
-        mass=density,
-    )
-    return jnp.stack([jnp.sum(term) for term in terms])
-
-
-def training_means(saddle: Saddle, point: tuple[Array, ...], pieces: Array) -> Means:
-    """The means at `point` = (M, β, b, V)."""
-    inputs = (point, saddle.teacher, saddle.kernel, pieces)
-    sums = series(_integrands, len(Means._fields), inputs, pieces**saddle.teacher.integrals)
-    return Means(*(sums[:-1] / sums[-1]), mass=sums[-1])
+    train_loss: Array
+    train_error: Array
+    mass: Array
 
 
 def curvature_shift(saddle: Saddle) -> Array:
@@ -111,8 +71,8 @@ def curvature_shift(saddle: Saddle) -> Array:
     return lax.stop_gradient(saddle.ridge / (2 * saddle.spectrum.extremes()[1]))
 
 
-def equations(x: Array, saddle: Saddle, setting: Setting) -> tuple[Array, State]:
-    """The four residuals at x = (M/coupling, log β, b, log(τ + shift)), and the state there."""
+def equations(x: Array, saddle: Saddle, setting: Setting) -> Array:
+    """The four residuals at x = (M/coupling, log β, b, log(τ + shift)), then the `State`."""
     spectrum, alpha, shift = saddle.spectrum, saddle.samples_per_dim, curvature_shift(saddle)
     drive, beta, intercept, tau = x[0], jnp.exp(x[1]), x[2], jnp.exp(x[3]) - shift
     overlap = spectrum.coupling() * drive
@@ -124,19 +84,25 @@ def equations(x: Array, saddle: Saddle, setting: Setting) -> tuple[Array, State]
     (stiffness, v), by_tau = with_derivative(lambda tau: response(saddle.ridge, tau), tau)
     _, by_ridge = with_derivative(lambda ridge: response(ridge, tau), saddle.ridge)
     blurred = jnp.sqrt(beta**2 + setting.jitter**2)
-    means = training_means(saddle, (overlap, blurred, intercept, v), setting.pieces)
+    integral = Integral(saddle.teacher, saddle.kernel, setting.pieces, setting.mirrored)
+    means = Means(*training_means(jnp.stack([overlap, blurred, intercept, v]), integral))
 
     # ‖w‖² and β² are the derivatives of twice the saddle function in λ and in τ.
-    weights = jnp.stack([overlap * drive, -means.square])
+    weight_norm, implied = (
+        overlap * drive * d[0] - means.square * d[1] for d in (by_ridge, by_tau)
+    )
     # Where the loss is linear over all the data and the labels balance, any intercept in an
     # interval will do. Take its middle.
-    force = jnp.sqrt(means.square)
-    flat = (means.curvature * setting.scale < 1e-7 * force) & (jnp.abs(means.slope) < 1e-9 * force)
+    linear = (means.curvature * setting.scale) ** 2 < 1e-14 * means.square
+    free = (saddle.has_intercept > 0) & ~(linear & (means.slope**2 < 1e-18 * means.square))
+    # If they do not balance, the equation has no slope, and is given a trace of one.
+    trace = 1e-14 * lax.stop_gradient(jnp.abs(means.slope)) / setting.scale
+    balance = means.slope + trace * (intercept - lax.stop_gradient(intercept))
     residuals = [
         drive * stiffness + means.field,
-        x[1] - jnp.log(weights @ by_tau) / 2,
-        jnp.where((saddle.has_intercept > 0) & ~flat, means.slope, intercept - setting.centre),
+        x[1] - jnp.log(implied) / 2,
+        jnp.where(free, balance, intercept - setting.centre),
         x[3] - jnp.log(means.curvature + shift),
     ]
-    state = State(overlap, beta, intercept, tau, v, jnp.sqrt(weights @ by_ridge), means)
-    return jnp.stack(residuals), state
+    state = State(overlap, beta, intercept, tau, v, jnp.sqrt(weight_norm), *means[-3:])
+    return jnp.stack([*residuals, *state])

@@ -6,16 +6,19 @@ a large ridge and a blurred loss down to the problem. Then it doubles the quadra
 solution stops moving, so convergence covers the integrals too.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.linear import inverse
+from rfjax.numerics.linear import linear_solve
 from rfjax.numerics.roots import with_derivative
-from rfjax.theory.saddle import Means, Saddle, Setting, State, curvature_shift, equations
+from rfjax.theory.saddle import Saddle, Setting, State, curvature_shift, equations
 
 TOLERANCE = 1e-5  # on the last step, which is then taken: the error left is near its square
 MAX_PIECES = 32
@@ -26,13 +29,13 @@ JITTER = 1e-10  # times the labels' size; it moves a regular solution by its squ
 class Solution(NamedTuple):
     x: Array
     setting: Setting
-    state: State
     residual: Array
     converged: Array
-    # The state's derivatives in log λ and in log jitter, which tell the degenerate cases apart.
-    by_ridge: State
-    by_jitter: State
     steps: Array
+    # The `State`, and its derivatives in log λ and log jitter, which tell degenerate cases apart.
+    state: Array
+    by_ridge: Array
+    by_jitter: Array
 
 
 def _first_guess(saddle: Saddle, moments: tuple[Array, Array, Array], jitter: Array) -> Array:
@@ -72,122 +75,131 @@ class _Search(NamedTuple):
 
     x: Array
     place: Array
-    tries: Array
+    tries: Array  # steps at this place, or −1 once the real problem is solved
     # The last point that was solved on the path, the path's direction there, and the next stride.
     anchor: Array
     anchor_place: Array
     direction: Array
     stride: Array
-    arrived: Array
-    solution: Solution
+    pieces: Array
+    steps: Array
+    # What the last step found.
+    length: Array
+    verified: Array
+    state: Array  # columns: `state`, `by_ridge` and `by_jitter` of a `Solution`
 
 
 def solve(saddle: Saddle, wanted: Array) -> Solution:
     """Solve the saddle equations at a ridge above 0, unless the point is not `wanted`."""
-    moments = saddle.teacher.label_moments()
-    scale = jnp.sqrt(moments[2]) + 1e-30
-    largest = saddle.spectrum.extremes()[1]
+    teacher, spectrum = saddle.teacher, saddle.spectrum
+    moments = teacher.label_moments()
+    scale, largest, coupling = (
+        jnp.sqrt(moments[2]) + 1e-30,
+        spectrum.extremes()[1],
+        spectrum.coupling(),
+    )
     # A huge ridge shrinks the predictions, and the jitter must stay far below them.
     jitter = JITTER * scale / jnp.clip(1e-3 * saddle.ridge / largest, 1.0, 1e3)
-    end = jnp.log(jnp.stack([saddle.ridge, jitter]))
-    start = jnp.log(
-        jnp.stack([jnp.maximum(saddle.ridge, largest / jnp.maximum(scale, 1.0)), scale])
-    )
-    setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, jnp.array(1))
-
-    def at(logs: Array, pieces: Array) -> tuple[Saddle, Setting]:
-        ridge, jitter = jnp.exp(logs)
-        return saddle.unchecked(ridge=ridge), setting._replace(jitter=jitter, pieces=pieces)
-
-    def guess(logs: Array) -> Array:
-        return _first_guess(at(logs, 1)[0], moments, jnp.exp(logs[1]))
-
-    first, easy = jax.vmap(guess)(jnp.stack([end, start]))
+    easy_ridge = jnp.maximum(saddle.ridge, largest / jnp.maximum(scale, 1.0))
+    end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
+    mirrored = teacher.is_symmetric()
+    centre = jnp.where(mirrored, 0.0, moments[0] * saddle.has_intercept)
+    setting = Setting(jitter, centre, scale, 1.0, 1.0 * mirrored)
+    # By symmetry the intercept is 0.
+    saddle = saddle.unchecked(has_intercept=jnp.where(mirrored, 0.0, saddle.has_intercept))
+    first, easy = jax.vmap(
+        lambda ridge, jitter: _first_guess(saddle.unchecked(ridge=ridge), moments, jitter)
+    )(*jnp.exp(ends).T)
 
     def iterate(search: _Search) -> _Search:
-        x, place, pieces = search.x, search.place, search.solution.setting.pieces
+        x, place, tries = search.x, search.place, search.tries
+
+        def system(y: Array) -> tuple[Array, Array]:
+            ridge, jitter = jnp.exp(y[4:])
+            here = setting._replace(jitter=jitter, pieces=search.pieces.astype(int))
+            values = equations(y[:4], saddle.unchecked(ridge=ridge), here)
+            return values, values
+
         logs = end + (1 - place) * (start - end)
+        jacobian, values = jax.jacfwd(system, has_aux=True)(jnp.append(x, logs))
+        # Columns: the Newton step, and how the solution moves with log λ and with log jitter.
+        causes = jnp.column_stack([values, jacobian[:, 4:]])
+        moves = -linear_solve(jacobian[:4, :4], causes[:4])
+        step, state = moves[:, 0], State(*values[4:])
 
-        def system(y: Array) -> tuple[tuple[Array, State], tuple[Array, State]]:
-            result = equations(y[:4], *at(y[4:], pieces))
-            return result, result
-
-        (jacobian, state_jacobian), (residuals, state) = jax.jacfwd(system, has_aux=True)(
-            jnp.append(x, logs)
-        )
-        blurred = jnp.hypot(state.orthogonal_norm, jnp.exp(logs[1]))
-        # Where the loss is linear over all the data, the intercept's equation has no slope.
-        lean = 1e-14 * jnp.sqrt(state.means.square) / scale
-        solver = -inverse(jacobian[:, :4].at[2, 2].add(lean))
-        step, (by_ridge, by_jitter) = solver @ residuals, (solver @ jacobian[:, 4:]).T
-        # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
-        path = jnp.stack(
-            [by_ridge.at[3].add(1 - state.mean_curvature / jnp.exp(x[3])), by_jitter], 1
-        )
-
-        coupling, size = saddle.spectrum.coupling(), jnp.hypot(state.overlap, blurred)
-        length = jnp.abs(step * jnp.stack([coupling / blurred, 1.0, 1 / blurred, 1.0])).max()
-        rounding = 1e-14 * (size + jnp.abs(state.intercept) + scale) / jnp.maximum(blurred, jitter)
-        tolerance = TOLERANCE + jnp.minimum(10 * rounding, 1e-3)
-        reach = jnp.maximum(size, scale)
-        excess = jnp.abs(step * jnp.stack([coupling / reach / 3, 1 / 1.5, 1 / reach, 1 / 3])).max()
+        blurred = jnp.sqrt(state.orthogonal_norm**2 + jnp.exp(2 * logs[1]))
+        reach = jnp.maximum(jnp.abs(state.overlap) + blurred, scale)
+        units = jnp.array([[blurred, 1.0, blurred, 1.0], [3 * reach, 1.5, reach, 3.0]])
+        length, excess = (jnp.abs(step * jnp.stack([coupling, 1.0, 1.0, 1.0])) / units).max(1)
         moved = _advance(x, step / jnp.maximum(excess, 1.0))
 
-        arrived = (place == 1) & (length < tolerance)
+        rounding = jnp.minimum(1e-13 * (reach + jnp.abs(state.intercept)) / blurred, 1e-3)
+        arrived = (place == 1) & (length < TOLERANCE + rounding)
         passed = (place < 1) & (length < 0.1)
         lost = search.anchor_place < 0
         patience = jnp.where(lost, jnp.where(place == 1, 30, 100), jnp.where(place == 1, 10, 6))
-        failed = ~arrived & ~passed & (~jnp.isfinite(length) | (search.tries >= patience))
+        failed = ~arrived & ~passed & (~jnp.isfinite(length) | (tries >= patience))
 
+        # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
+        shifting = (1 - state.mean_curvature * jnp.exp(-x[3])) * (end - start)[0]
+        direction = (moves[:, 1:] * (end - start)).sum(1) + shifting * (np.arange(4) == 3)
         anchor = jnp.where(passed, moved, search.anchor)
         anchor_place = jnp.where(passed, place, search.anchor_place)
-        direction = jnp.where(passed, path @ (end - start), search.direction)
-        stride = search.stride * jnp.where(passed, jnp.where(search.tries < 3, 2.0, 1.0), 1.0)
-        stride = jnp.minimum(jnp.where(failed & ~lost, stride / 4, stride), 1 - anchor_place)
+        direction = jnp.where(passed, direction, search.direction)
+        growth = jnp.where(passed & (tries < 3), 2.0, jnp.where(failed & ~lost, 0.25, 1.0))
+        stride = jnp.minimum(search.stride * growth, 1 - anchor_place)
+        target = jnp.where(stride >= 1 - anchor_place, 1.0, anchor_place + stride)
         restart = failed & lost
         predicted = jnp.where(restart, easy, _advance(anchor, stride * direction))
-        target = jnp.where(stride >= 1 - anchor_place, 1.0, anchor_place + stride)
 
-        corrected = jax.tree.map(lambda value, row: value + row[:4] @ step, state, state_jacobian)
-        accurate = (pieces > 1) & (search.tries == 0) & (jnp.abs(state.means.mass - 1) < 1e-7)
-        solution = Solution(
-            moved,
-            search.solution.setting,
-            corrected,
-            length,
-            arrived & (accurate | (pieces > 1) & (rounding > 1e-6)),
-            jax.tree.map(lambda row: row[:4] @ by_ridge + row[4], state_jacobian),
-            jax.tree.map(lambda row: row[:4] @ by_jitter + row[5], state_jacobian),
-            search.solution.steps + 1,
+        unmoved = (
+            (search.pieces > coarsest) & (tries == 0) & (jnp.abs(state.mass - 1) < 1e-7 + rounding)
         )
         return _Search(
             jnp.where(passed | failed, predicted, moved),
             jnp.where(restart, 0.0, jnp.where(passed | failed, target, place)),
-            jnp.where(passed | failed, 0, search.tries + 1),
+            jnp.where(arrived, -1.0, jnp.where(passed | failed, 0.0, tries + 1)),
             anchor,
             anchor_place,
             direction,
             stride,
-            arrived,
-            solution,
+            search.pieces,
+            search.steps + 1,
+            length,
+            1.0 * (arrived & unmoved),
+            causes[4:] + (jacobian[4:, :4, None] * moves).sum(1),
         )
 
-    def refine(solution: Solution) -> Solution:
-        setting = solution.setting._replace(pieces=jnp.maximum(2 * solution.setting.pieces, 1))
-        search = _Search(
-            solution.x, 1.0, 0, first, -1.0, first, 0.05, ~unfinished(solution),
-            solution._replace(setting=setting),
-        )  # fmt: skip
-        return lax.while_loop(
-            lambda search: ~search.arrived & (search.solution.steps < MAX_STEPS), iterate, search
-        ).solution
+    def unfinished(search: _Search) -> Array:
+        affordable = (search.pieces / coarsest) ** teacher.integrals <= MAX_PIECES
+        return wanted & (search.verified == 0) & affordable & (search.steps < MAX_STEPS)
 
-    def unfinished(solution: Solution) -> Array:
-        affordable = solution.setting.pieces**saddle.teacher.integrals < 2 * MAX_PIECES
-        return wanted & ~solution.converged & affordable & (solution.steps < MAX_STEPS)
+    def refine(search: _Search) -> _Search:
+        tries = jnp.where(unfinished(search), 0.0, -1.0)
+        search = search._replace(
+            pieces=2 * search.pieces, tries=tries, anchor_place=-1.0, stride=0.05
+        )
+        return _while(
+            lambda search: (search.tries >= 0) & (search.steps < MAX_STEPS), iterate, search
+        )
 
-    blank = State(*[0.0] * 6, Means(*[0.0] * 7))
-    begun = Solution(
-        first, setting._replace(pieces=jnp.array(0)), blank, 0.0, False, blank, blank, 0
+    # At the interpolation threshold a tiny ridge magnifies the quadrature's error.
+    critical = jnp.abs(spectrum.rank() / saddle.samples_per_dim - 1) < 1e-4
+    coarsest = jnp.where(critical & (saddle.ridge < 1e-9 * largest), 4.0, 1.0)
+    blank = jnp.zeros((len(State._fields), 3))
+    begun = _Search(first, 1.0, 0.0, first, 0.0, first, 0.0, coarsest / 2, 0.0, 0.0, 0.0, blank)
+    found = _while(unfinished, refine, begun)
+    setting = setting._replace(pieces=found.pieces.astype(int))
+    return Solution(found.x, setting, found.length, found.verified > 0, found.steps, *found.state.T)
+
+
+def _while(condition: Callable, body: Callable, start: _Search) -> _Search:
+    """`lax.while_loop` on one flat vector: under `vmap` every leaf would compile its own kernels."""
+    flat, unravel = ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, float), start))
+    return unravel(
+        lax.while_loop(
+            lambda flat: condition(unravel(flat)),
+            lambda flat: ravel_pytree(body(unravel(flat)))[0],
+            flat,
+        )
     )
-    return lax.while_loop(unfinished, refine, begun)

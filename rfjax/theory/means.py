@@ -1,0 +1,120 @@
+"""The expectations over a training sample that the saddle equations need, and their Jacobian.
+
+The prediction is x = Ms + βh + b, and g is the slope in x of the envelope with step V.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from rfjax.model.kernels import Kernel
+from rfjax.model.teachers import Teacher
+from rfjax.numerics.arrays import Array
+from rfjax.numerics.quadrature import Rule, normal_pdf
+from rfjax.numerics.series import moving_part, series
+
+ORDER = 8  # nodes in a panel
+
+
+class Means(NamedTuple):
+    slope: Array  # E[g]
+    field: Array  # E[gs]
+    square: Array  # E[g²]
+    curvature: Array  # E[g′]
+    loss: Array
+    error: Array
+    mass: Array  # E[1], by which the others have been divided
+
+
+class Integral(NamedTuple):
+    """What is averaged over, and how finely."""
+
+    teacher: Teacher
+    kernel: Kernel
+    pieces: Array  # each panel is cut into this many
+    mirrored: Array  # 1 where one branch of the teacher stands for both
+
+
+# Which means, and which of their derivatives in (M, β, b, V), change sign in the mirror image.
+_ODD = np.array([1, 0, 0, 0, 0, 0, 0])[:, None] != np.array([0, 0, 0, 1, 0])
+
+
+def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
+    """One term of the quadrature. A row holds a mean, then its derivatives in (M, β, b, V)."""
+    (overlap, norm, intercept, v), (teacher, kernel, pieces, _) = inputs
+    branch, index = jnp.divmod(index, pieces**teacher.integrals)
+    rule = Rule(ORDER, pieces, index, branch)
+    law = teacher.law(overlap, norm, intercept, lambda gain: kernel.bends(v * gain**2), rule)
+    t, dt, (z, g, c) = jax.vmap(lambda *component: kernel.nodes(*component, rule))(
+        law.centre, law.spread, law.edges, v * law.gain**2
+    )
+    gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
+    density = law.density(t, gain * norm / law.spread[:, None, None])
+    p, s, h, ss, sh, hh = (weight * x for x in density)
+    g, c, total = gain * g, gain**2 * c, jnp.sum  # c = g′
+
+    # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.
+    # Where a derivative in x would be a spike, integrate by parts: E[f′] = E[fh]/β.
+    if teacher.task == "classification":
+        error, pull = 1.0 * (z < 0), gain * kernel.slope(0.0)
+        by_error = [total(error * x) / norm for x in (sh, hh - p, h, -pull * h)]
+    else:
+        error, rate = z**2, 2 * z * (1 - v * c)
+        by_error = [total(rate * x) for x in (s, h, p, -g * p)]
+    # Only what varies of g′ goes through that, or quadrature errors would swamp a small change.
+    even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
+    rest, gc = (c - even) / norm, g * c
+    slope, field, curvature, cs = total(g * p), total(g * s), total(c * p), total(c * s)
+    by_square = [total(gc * s), total(gc * h), total(gc * p), -total(gc * g * p)]
+    by_envelope = [field, norm * curvature, slope, 0.0]
+    by_curvature = [rest * sh, rest * (hh - p), rest * h, -rest * g * h - even * c * p]
+    rows = [
+        [slope, cs, total(c * h), curvature, -by_square[2]],
+        [field, total(c * ss), total(c * sh), cs, -by_square[0]],
+        [total(g * g * p), *(2 * x for x in by_square)],
+        [curvature, *map(total, by_curvature)],
+        [
+            total(kernel.value(z) * p),
+            *(a - v * b for a, b in zip(by_envelope, by_square, strict=True)),
+        ],
+        [total(error * p), *by_error],
+        [total(p), 0.0, 0.0, 0.0, 0.0],
+    ]
+    return jnp.stack([x for row in rows for x in row[:columns]])
+
+
+def _integrate(point: Array, integral: Integral, columns: int) -> Array:
+    teacher, _, pieces, mirrored = integral
+    count = pieces**teacher.integrals * jnp.where(mirrored > 0, 1, teacher.branches)
+    sums = series(partial(_table, columns=columns), 7 * columns, (point, integral), count)
+    sums = jnp.where((mirrored > 0) & _ODD[:, :columns], 0.0, sums.reshape(7, columns))
+    mass = sums[-1, 0]
+    return jnp.where(np.arange(7)[:, None] < 6, sums / mass, sums * (1 + mirrored))
+
+
+@jax.custom_jvp
+def training_means(point: Array, integral: Integral) -> Array:
+    """The fields of `Means`, as a vector, at `point` = (M, β, b, V)."""
+    return _integrate(point, integral, 1)[:, 0]
+
+
+@partial(training_means.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Integral], tangents: Any) -> tuple[Array, Array]:
+    # The Jacobian in the point comes from its formulas, at a fraction of the cost of
+    # differentiating through the nodes. That is left for the teacher's and the loss's numbers.
+    point, integral = primals
+    table = _integrate(point, integral, 5)
+    change = jnp.zeros(7) if isinstance(tangents[0], SymbolicZero) else table[:, 1:] @ tangents[0]
+    parameters, direction, rebuild = moving_part(integral, tangents[1])
+    if parameters:
+        change += jax.jvp(
+            lambda moved: _integrate(point, rebuild(integral, moved), 1)[:, 0],
+            (parameters,),
+            (direction,),
+        )[1]
+    return table[:, 0], change
