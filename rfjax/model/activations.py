@@ -118,7 +118,7 @@ class _Activation(Part):
 def _moments(activation: _Activation) -> Array:
     function = activation.function
     if isinstance(function, str):
-        edges = np.zeros(1)
+        edges = jnp.zeros(1)
     else:
         breaks, _, bends = _survey(function)
         edges = jnp.concatenate([breaks, bends])

@@ -31,7 +31,7 @@ class CustomKernel(Curve):
     width: Array = number()
     least: Array = number(axes=1)
     convex: Array = number(Interval(1.0, 1.0))
-    cusp: bool = eqx.field(static=True)
+    cusp: bool = eqx.field(static=True, default=False)
 
     def _taylor(self, z: Array) -> tuple[Array, Array, Array, Array]:
         low, high = self.domain

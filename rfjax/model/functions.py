@@ -31,7 +31,7 @@ class _Program:
 
 
 class Function(Part):
-    """An elementwise function. `parameters` were bound with `Partial`; it closed over `captured`."""
+    """An elementwise function, with `parameters` from `Partial` and `captured` from a closure."""
 
     program: _Program = eqx.field(static=True)
     parameters: tuple[Array, ...]
@@ -77,7 +77,7 @@ def as_function(name: str, function: Callable[..., Array]) -> Function:
     ]
 
     def scalar(*arguments: Array) -> Array:
-        return jnp.asarray(structure.unflatten(arguments[:-1])(arguments[-1]))
+        return jnp.asarray(jax.tree.unflatten(structure, arguments[:-1])(arguments[-1]))
 
     try:
         traced = jax.make_jaxpr(scalar)(*[np.float64(0)] * (len(parameters) + 1))

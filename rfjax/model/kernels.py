@@ -113,6 +113,10 @@ class Polyline(Kernel):
         rises = jnp.diff(self.points) * (self.slopes[1:] + self.slopes[:-1]) / 2
         levels = self.level + jnp.concatenate([jnp.zeros(2), jnp.cumsum(rises)])
         curvatures = dg / jnp.where(dz > 0, dz, 1.0)
+        # Expand about the minimum where a segment holds it, so that small values stay accurate.
+        holds = (slope < 0) & (slope + dg > 0) & (dz > 0) & (np.arange(len(dz)) % (len(dz) - 1) > 0)
+        run = jnp.where(holds, -slope / jnp.where(holds, curvatures, 1.0), 0.0)
+        start, levels, slope = start + run, levels + run * slope / 2, jnp.where(holds, 0.0, slope)
         segment = locate(self.points, z)
         step = z - pick(start, segment)
         mean_slope = pick(slope, segment) + pick(curvatures, segment) * step / 2

@@ -92,7 +92,7 @@ class Huber(Loss):
     threshold: Array = number(POSITIVE, default=1.0)
 
     def kernel(self, task: str) -> Kernel:
-        ends = (-self.threshold, 0, self.threshold)
+        ends = (-self.threshold, self.threshold)
         return _polyline(task, r=ends, slopes=ends, level=self.threshold**2 / 2)
 
 

@@ -73,7 +73,7 @@ class Part(eqx.Module):
     def map_numbers(self, function: Callable[[Slot, Array], Array]) -> Self:
         """A copy, unchecked, with `function(slot, leaf)` in place of every leaf."""
         leaves, structure = jax.tree.flatten(self)
-        return structure.unflatten(map(function, _slots_of(structure), leaves))
+        return jax.tree.unflatten(structure, map(function, _slots_of(structure), leaves))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -154,10 +154,10 @@ class Part(eqx.Module):
     def __repr__(self) -> str:
         def show(value: Any) -> str:
             if isinstance(value, np.ndarray | np.floating | jax.Array) and not is_traced(value):
-                plain = {"float_kind": "{:g}".format}
+                plain: Any = {"float_kind": "{:g}".format}
                 text = np.array2string(
                     np.asarray(value), threshold=6, edgeitems=2, separator=", ", formatter=plain
-                )  # type: ignore[arg-type]
+                )
                 return " ".join(text.split())
             return repr(value)
 

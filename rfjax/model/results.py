@@ -81,7 +81,7 @@ class Result(Part):
         import pandas as pd
 
         trials = len(self.shape) - len(self.problem.shape)
-        columns = {
+        columns: dict[str, Array] = {
             name: x.reshape(x.shape + (1,) * trials) for name, x in self.problem.varying().items()
         }
         if trials:

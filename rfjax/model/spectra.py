@@ -15,7 +15,7 @@ import abc
 import jax.numpy as jnp
 
 from rfjax.model.part import Part, number
-from rfjax.numerics.arrays import Array
+from rfjax.numerics.arrays import Array, namespace
 
 
 class Spectrum(Part):
@@ -63,6 +63,16 @@ class Discrete(Spectrum):
     shares: Array = number(axes=1)
     unseen: Array = number()
 
+    def __post_init__(self) -> None:
+        # Empty groups round the length up, so that most spectra share one compiled solver.
+        groups = self.eigenvalues.shape[-1]
+        padding = max(8, 1 << (groups - 1).bit_length()) - groups
+        for name in ("eigenvalues", "counts", "shares"):
+            values = getattr(self, name)
+            xp = namespace(values)
+            zeros = xp.zeros((*values.shape[:-1], padding))
+            setattr(self, name, xp.concatenate([values, zeros], -1))
+
     def coupling(self) -> Array:
         return self.shares @ self.eigenvalues
 
@@ -71,10 +81,10 @@ class Discrete(Spectrum):
         inverse = 1 / jnp.where(stiffness > 0, stiffness, 1.0)
         # The floor gives blind features a finite stiffness. Their overlap is 0 whatever it is.
         couplings = self.shares * self.eigenvalues + 1e-100 * self.eigenvalues
-        missed = self.unseen + ridge * (self.shares @ inverse)
+        missed = self.unseen + ridge * jnp.sum(self.shares * inverse)
         return (
-            missed / ((couplings / couplings.sum()) @ inverse),
-            (self.counts * self.eigenvalues) @ inverse,
+            missed / jnp.sum(couplings / couplings.sum() * inverse),
+            jnp.sum(self.counts * self.eigenvalues * inverse),
         )
 
     def extremes(self) -> tuple[Array, Array]:

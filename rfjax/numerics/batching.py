@@ -66,7 +66,7 @@ def _traced_chunks(
         padded = jnp.pad(flat, [(0, -count % size)] + [(0, 0)] * len(own), mode="edge")
         return padded.reshape(-(-count // size), size, *own)
 
-    chunks = structure.unflatten(map(chunked, leaves, own))
+    chunks = jax.tree.unflatten(structure, map(chunked, leaves, own))
     values = jax.lax.map(partial(_on_every_device, function), chunks)
     return values.reshape(-1, values.shape[-1])[:count].T.reshape(-1, *shape)
 

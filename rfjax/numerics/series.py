@@ -23,7 +23,7 @@ def moving_part(tree: Any, tangent: Any) -> tuple[list[Array], list[Array], Call
     def rebuild(tree: Any, new: list[Array]) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         changed = dict(zip(moving, new, strict=True))
-        return structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+        return jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
 
     leaves = jax.tree.leaves(tree)
     return [leaves[i] for i in moving], [directions[i] for i in moving], rebuild

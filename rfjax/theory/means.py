@@ -50,7 +50,7 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
     branch, index = jnp.divmod(index, pieces**teacher.integrals)
     rule = Rule(ORDER, pieces, index, branch)
     law = teacher.law(overlap, norm, intercept, lambda gain: kernel.bends(v * gain**2), rule)
-    t, dt, (z, g, c) = jax.vmap(lambda *component: kernel.nodes(*component, rule))(
+    t, dt, (z, g, c) = jax.vmap(partial(kernel.nodes, rule=rule))(
         law.centre, law.spread, law.edges, v * law.gain**2
     )
     gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
@@ -73,7 +73,7 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
     by_square = [total(gc * s), total(gc * h), total(gc * p), -total(gc * g * p)]
     by_envelope = [field, norm * curvature, slope, 0.0]
     by_curvature = [rest * sh, rest * (hh - p), rest * h, -rest * g * h - even * c * p]
-    rows = [
+    rows: list[list[Array]] = [
         [slope, cs, total(c * h), curvature, -by_square[2]],
         [field, total(c * ss), total(c * sh), cs, -by_square[0]],
         [total(g * g * p), *(2 * x for x in by_square)],

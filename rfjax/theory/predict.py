@@ -121,7 +121,7 @@ def _solve(saddle: Saddle, wanted: Array) -> _Values:
 
 @pointwise
 def _far_margin(kernel: Kernel) -> tuple[Array, Array]:
-    """Whether a loss fades away like exp(−margin) without reaching its infimum, and that infimum."""
+    """Whether a loss fades like exp(−margin) and never reaches its infimum, and that infimum."""
     fades = (kernel.minimisers()[0] == jnp.inf) & (jnp.abs(kernel.slope(1e5)) < 1e-30)
     return fades, kernel.value(1e5)
 

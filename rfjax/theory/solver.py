@@ -194,7 +194,7 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
 
 
 def _while(condition: Callable, body: Callable, start: _Search) -> _Search:
-    """`lax.while_loop` on one flat vector: under `vmap` every leaf would compile its own kernels."""
+    """`lax.while_loop` on one flat vector: under `vmap` each leaf compiles its own kernels."""
     flat, unravel = ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, float), start))
     return unravel(
         lax.while_loop(
