@@ -13,6 +13,7 @@ if "JAX_ENABLE_X64" not in _os.environ:
 from rfjax import losses as losses
 from rfjax.empirical.fit import Fit as Fit
 from rfjax.empirical.fit import fit as fit
+from rfjax.empirical.from_data import from_data as from_data
 from rfjax.empirical.simulate import simulate as simulate
 from rfjax.empirical.simulation import Simulation as Simulation
 from rfjax.model.activations import Moments as Moments
@@ -23,6 +24,10 @@ from rfjax.model.problem import Problem as Problem
 from rfjax.model.results import Status as Status
 from rfjax.model.teachers import Classification as Classification
 from rfjax.model.teachers import Regression as Regression
+from rfjax.report.plot import plot as plot
+from rfjax.search.activation import optimal_activation as optimal_activation
+from rfjax.search.loss import optimal_loss as optimal_loss
+from rfjax.search.minimize import minimize as minimize
 from rfjax.search.optimum import Optimum as Optimum
 from rfjax.search.ridge import optimal_ridge as optimal_ridge
 from rfjax.theory.limits import bayes_error as bayes_error

@@ -15,10 +15,12 @@ from jax.experimental import multihost_utils
 
 from rfjax.empirical.design import Design, padded, working_bytes
 from rfjax.empirical.devices import repeat, require_memory, run_jobs, stack_size
+from rfjax.empirical.rows import RealRows
 from rfjax.empirical.simulation import Simulation
 from rfjax.empirical.solver import Objective, Solution, solve
 from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint, wrong_sign
 from rfjax.model.checks import as_count, as_name, brief
+from rfjax.model.data import DataTeacher
 from rfjax.model.kernels import Kernel
 from rfjax.model.problem import Problem
 from rfjax.model.results import Status, warn_of_failures
@@ -62,6 +64,8 @@ def simulate(
     problem : Problem
     dim : int
         The input dimension n. The numbers of samples and features are rounded to integers.
+        Leave it out for a problem from `from_data`, which trains on real rows and tests on all
+        the others.
     trials : int
     seed : int
         A point's data depend only on the seed, the trial and its own values. Points share their
@@ -107,6 +111,8 @@ def simulate(
 
 
 def _source(problem: Problem, dim: Any, seed: int, gaussian: bool, test_samples: int) -> Source:
+    if isinstance(problem.teacher, DataTeacher) and problem.teacher.rows is not None:
+        return RealRows.of(problem.teacher.rows, dim, seed, gaussian)
     if dim is None:
         raise ValueError("dim must be given: the input dimension to simulate at, such as dim=200")
     return Synthetic(as_count("dim", dim), seed, gaussian, test_samples)

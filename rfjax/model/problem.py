@@ -6,12 +6,14 @@ from typing import Any, Self
 import equinox as eqx
 import numpy as np
 
-from rfjax.model.checks import NON_NEGATIVE, POSITIVE, as_flag, brief
+from rfjax.model.checks import NON_NEGATIVE, POSITIVE, Interval, as_flag, as_numbers, brief
 from rfjax.model.features import Features
 from rfjax.model.losses import as_loss
 from rfjax.model.part import Part, number
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array, is_traced
+
+SAMPLES = Interval(1.0)
 
 
 class Problem(Part):
@@ -65,7 +67,16 @@ class Problem(Part):
         return own & parts & self._penalised_enough()
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy. Arguments of the parts, such as `flip`, may be named directly."""
+        """A checked copy. Arguments of the parts, such as `flip`, may be named directly.
+
+        A problem from `from_data` also takes `samples`.
+        """
+        if "samples" in changes and (dim := changes.get("teacher", self.teacher).dim):
+            if "samples_per_dim" in changes:
+                raise TypeError("give either samples or samples_per_dim, not both")
+            changes["samples_per_dim"] = (
+                as_numbers("samples", changes.pop("samples"), SAMPLES) / dim
+            )
         for name in ("teacher", "features", "loss"):
             part = changes.get(name, getattr(self, name))
             if isinstance(part, Part):
@@ -74,9 +85,28 @@ class Problem(Part):
                     changes[name] = part.replace(**{key: changes.pop(key) for key in inner})
         return super().replace(**changes)
 
+    @property
+    def samples(self) -> Array:
+        """The number of training rows, for a problem from `from_data`."""
+        if self.teacher.dim is None:
+            raise AttributeError("only a problem from from_data has samples; use samples_per_dim")
+        samples = self.samples_per_dim * self.teacher.dim
+        # Whole numbers should come back whole from their division by the dimension.
+        return samples if is_traced(samples) else np.round(samples, 6)
+
+    def __repr__(self) -> str:
+        if self.teacher.dim is None:
+            return super().__repr__()
+        counted = Part.__repr__(self.unchecked(samples_per_dim=self.samples))
+        return counted.replace("samples_per_dim=", "samples=")
+
     def inputs(self) -> dict[str, np.ndarray]:
         """Every number that is one value a point, by name, each with its own batch shape."""
-        return {slot.name: np.asarray(leaf) for slot, leaf in self.numbers() if not slot.axes}
+        inputs = {slot.name: np.asarray(leaf) for slot, leaf in self.numbers() if not slot.axes}
+        if self.teacher.dim is None:
+            return inputs
+        del inputs["samples_per_dim"]
+        return {"samples": np.asarray(self.samples)} | inputs
 
     def varying(self) -> dict[str, np.ndarray]:
         """The inputs that were given as arrays and differ between points."""

@@ -72,6 +72,11 @@ class Teacher(Part):
         return np.False_
 
     @property
+    def dim(self) -> int | None:
+        """The input dimension, if the teacher fixes it as a data set does."""
+        return None
+
+    @property
     def integrals(self) -> int:
         """How many nested quadratures a mean over `law` takes, that over t included."""
         return 1
