@@ -82,7 +82,9 @@ def advise(places: Array, values: Array) -> Advice:
     last = xp.maximum((places == places).sum(1) - 1, 0)
     best = xp.where(tied[:, 0], 0, xp.where(tied[rows, last], last, xp.argmin(excess + ~usable, 1)))
     # Near an end the tolerance shrinks, so that the distance to it is found to the same digits.
+    # That is a nicety, and is given up where the function is too flat for it.
     room = xp.minimum(places[rows, best], places[rows, last] - places[rows, best])
+    room = xp.where(last < 30, room, 1.0)
     tolerance = TOLERANCE * xp.minimum(least, 1.0) * xp.minimum(room, 1.0) ** 2 + 10 * NOISE * least
 
     chosen, doubted = xp.argmin(likely, 1), xp.argmin(possible, 1)

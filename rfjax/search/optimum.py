@@ -7,6 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from rfjax.model.checks import brief
+from rfjax.model.part import Slot
 from rfjax.model.problem import Problem
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import Array, is_traced, namespace, require_x64
@@ -88,3 +89,18 @@ def probe(problem: Problem) -> Prediction:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ points failed", RuntimeWarning)
         return predict(problem)
+
+
+def select(problem: Problem, index: Array) -> Problem:
+    """The points at `index` in the flattened batch.
+
+    Numbers that all points share stay single, since some are costly to prepare for each point.
+    """
+    shape = problem.shape
+    where = np.unravel_index(index, shape) if shape else ()
+
+    def pick(slot: Slot, leaf: Array) -> Array:
+        batch, own = slot.split(leaf)
+        return namespace(leaf).broadcast_to(leaf, shape + own)[where] if batch else leaf
+
+    return problem.map_numbers(pick)

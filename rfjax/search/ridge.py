@@ -20,25 +20,25 @@ def _extremes(spectrum: Spectrum) -> Array:
     return jnp.stack(spectrum.extremes())
 
 
+def eigenvalue_range(problem: Problem) -> Array:
+    """The scale of the features' smallest non-zero eigenvalues, and the largest."""
+    return problem.features.spectrum().map_points(_extremes, 2)
+
+
 def _ridge_axis(problem: Problem) -> tuple[Axis, Array]:
     """The ridges to search, in the units of the features, labels and loss, and the top's error."""
-    smallest, largest = problem.features.spectrum().map_points(_extremes, 2)
+    smallest, largest = eigenvalue_range(problem)
     xp = namespace(problem)
     top = xp.maximum(TOP_RIDGE, 1e6 * largest)
     far = probe(_with_ridge(problem, top))
-    error, size, overlap, norm, curvature = map(
-        xp.asarray,
-        (far.test_error, far.train_error, far.overlap, far.orthogonal_norm, far.mean_curvature),
-    )
+    size, overlap, norm = map(xp.asarray, (far.train_error, far.overlap, far.orthogonal_norm))
     labels = xp.sqrt(size) if problem.teacher.task == "regression" else 1.0
     # Up there predictions shrink like 1/ridge. At `unit`, they would be as large as the labels.
     unit = top * xp.hypot(overlap, norm) / xp.maximum(labels, 1e-100)
     unit = xp.where(unit > 1e-12 * largest, unit, largest)
     low = unit * xp.maximum(3e-3 * smallest / largest, 1e-12)
-    # The loss's curvature can hold the features back for longer, unless it is only a kink's.
-    high = 3 * xp.clip(xp.nan_to_num(curvature) * largest, unit, 100 * unit)
     bottom = xp.where(problem.teacher.allows_no_ridge(), 0.0, 1e-6 * low)
-    return Axis(bottom, low, high, top, 2.0), error
+    return Axis(bottom, low, 3 * unit, top, 2.0), xp.asarray(far.test_error)
 
 
 def best_ridge(problem: Problem) -> tuple[Array, Array]:

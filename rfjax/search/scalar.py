@@ -16,9 +16,9 @@ from rfjax.model.problem import Problem
 from rfjax.numerics.arrays import Array, detach, is_traced, namespace
 from rfjax.numerics.series import moving_part
 from rfjax.search.interval import advise
-from rfjax.search.optimum import probe
+from rfjax.search.optimum import probe, select
 
-MAX_SAMPLES = 64
+MAX_SAMPLES = 96
 _FEW = 8  # fewer points than this would leave the program that a large batch has compiled
 
 # Puts the tuned number into a problem, unchecked.
@@ -58,18 +58,25 @@ def _next_value(axis: Axis, values: Array, errors: Array) -> tuple[Array, Array]
     if not is_traced(scanning) and scanning.all():
         return scan, lowest
 
-    # Go further only while the error falls, since the lowest values are the dearest to solve.
-    # Once its drops die away as they do near a limit, go straight to the bottom.
+    # The eventful range widens for as long as the error falls towards an end, until it does so in
+    # the regular way of a limit: in proportion to the value, or to its inverse.
+    tie = 1e-9 * errors[:, 0]
     drops = xp.diff(errors[:, :4])
-    falling = (lowest > axis.bottom) & ~(drops[:, 0] < -1e-9 * errors[:, 0])
-    dying = (drops[:, :2] <= 0.3 * drops[:, 1:] + 1e-9 * errors[:, :1]).all(1)
-    further = xp.where(dying | (lowest < 1e-6 * axis.low), 0.0, lowest * xp.exp(-axis.stride))
+    falls = (lowest > axis.bottom) & ~(drops[:, 0] < -tie)
+    regular = (drops[:, :2] <= 0.3 * drops[:, 1:] + tie[:, None]).all(1)
+    below = xp.where(regular | (lowest < 1e-6 * axis.low), 0.0, lowest * xp.exp(-axis.stride))
 
-    axis = axis._replace(
-        low=xp.minimum(axis.low, xp.where(lowest > axis.bottom, lowest, values[:, 1]))
-    )
+    last = (values == values).sum(1, keepdims=True) - np.arange(1, 5)
+    upper, excess = (xp.take_along_axis(x, last, 1) for x in (values, errors))
+    upper, excess = upper[:, 1:], excess[:, 1:] - excess[:, :1]
+    rate, above = excess * upper, 4 * upper[:, 0]
+    regular = (xp.abs(xp.diff(rate)) < 0.2 * rate[:, :1]).all(1)
+    climbs = (excess[:, 0] > tie) & ~regular & (2 * above < axis.top)
+
+    low = xp.minimum(axis.low, xp.where(lowest > axis.bottom, lowest, values[:, 1]))
+    axis = axis._replace(low=low, high=xp.maximum(axis.high, upper[:, 0]))
     sample, best = map(axis.value, advise(axis.place(values.T).T, errors))
-    sample = xp.where(falling, xp.maximum(further, axis.bottom), sample)
+    sample = xp.where(falls, xp.maximum(below, axis.bottom), xp.where(climbs, above, sample))
     return xp.where(scanning, scan, sample), best
 
 
@@ -93,7 +100,7 @@ def _search_on_host(
         if not len(open_) or values.shape[1] == MAX_SAMPLES:
             return best, ~np.isin(np.arange(count), open_)
         size = max(len(open_), min(count, _FEW))
-        trial = setter(points[np.resize(open_, size)], np.resize(value, size))
+        trial = setter(select(points, np.resize(open_, size)), np.resize(value, size))
         error = np.asarray(probe(trial).test_error)[: len(open_)]
         values, errors = _with_sample(values, errors, value, error)
 
@@ -129,8 +136,7 @@ def tune(setter: Setter, problem: Problem, axis: Axis, top_error: Array) -> tupl
     axis, top_error = jax.tree.map(lambda x: xp.broadcast_to(x, shape).ravel(), (axis, top_error))
     if not problem.size:
         return np.ones(shape), np.ones(shape, bool)
-    # Numbers that every point shares stay unbroadcast: they may be large, or costly to prepare.
-    points = points[np.unravel_index(np.arange(problem.size), shape)] if shape else points[None]
+    points = select(points, np.arange(problem.size))
     with np.errstate(all="ignore"):
         search = _search_on_host if xp is np else _search_traced
         best, finished = search(setter, points, axis, top_error)
