@@ -14,6 +14,7 @@ import numpy as np
 _BLOCK = 2048  # rows that are held in double precision at once
 _MAX_STEPS = 30
 _LEAST_VARIANCE = 1e-12  # of a prior or of the noise, over that of the labels
+_NUDGE = 1e-100  # gives a direction to a fit whose coefficients are all exactly 0
 
 
 class Components(NamedTuple):
@@ -36,6 +37,16 @@ class Field(NamedTuple):
     optimism: np.ndarray
     # The posterior mean of each component's squared coefficient.
     power: np.ndarray
+
+    def discounted(self, share: float, labels: np.ndarray) -> np.ndarray:
+        """The fitted values less a `share` of their optimism, standardised."""
+        # Leaving a row out pushes its value away from its label. Without a signal that would
+        # pass for one of the other sign, so stop where the covariance with the labels is 0.
+        y = labels - labels.mean()
+        if share * self.optimism @ y > (signal := max(self.fitted @ y, 0.0)):
+            share = signal / (self.optimism @ y)
+        field = self.fitted - share * self.optimism
+        return (field - field.mean()) / field.std()
 
 
 def _blocks(inputs: np.ndarray) -> Iterator[slice]:
@@ -82,7 +93,7 @@ def least_squares(components: Components, inputs: np.ndarray, labels: np.ndarray
 
     fitted, leverage = np.empty((2, count))
     for rows, scores in components.scores(inputs):
-        fitted[rows], leverage[rows] = scores @ mean, scores**2 @ kept / count
+        fitted[rows], leverage[rows] = scores @ (mean + _NUDGE), scores**2 @ kept / count
     optimism = leverage * (y - fitted) / np.maximum(1 - 1 / count - leverage, 1e-6)
     return Field(fitted, optimism, mean**2 + variance)
 
@@ -121,4 +132,5 @@ def logistic(components: Components, inputs: np.ndarray, labels: np.ndarray) -> 
     doubt = np.concatenate([np.vecdot(design[r] @ posterior, design[r]) for r in _blocks(design)])
     pull = labels * miss / np.maximum(1 - curvature * doubt, 1e-6)
     optimism = (doubt - 1 / hessian[-1, -1]) * pull
-    return Field(prediction - mean[-1], optimism, (mean**2 + np.diag(posterior))[:-1])
+    fitted = np.concatenate([design[r, :-1] @ (mean[:-1] + _NUDGE) for r in _blocks(design)])
+    return Field(fitted, optimism, (mean**2 + np.diag(posterior))[:-1])

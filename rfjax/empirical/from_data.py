@@ -72,15 +72,13 @@ def from_data(X: Any, y: Any, loss: Any, samples: Any, ridge: Any, task: str) ->
     else:
         # For least squares on real classes, which are not Gaussian, halfway is still optimistic.
         fit, left_out = least_squares(components, inputs, labels), 1.0
-    field = fit.fitted - left_out * fit.optimism
-    field = (field - field.mean()) / (field.std() or 1.0)
 
     kind = RegressionData if task == "regression" else ClassificationData
     columns, null = len(varies), (0, len(varies) - len(fit.power))
     features = Covariance(
         np.pad(components.eigenvalues, null), np.pad(fit.power / fit.power.sum(), null)
     )
-    teacher = kind.of(Rows(inputs, labels, field))
+    teacher = kind.of(Rows(inputs, labels, fit.discounted(left_out, labels)))
     return Problem(teacher, features, loss, samples / columns, ridge, fit_intercept=True)
 
 

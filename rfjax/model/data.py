@@ -27,24 +27,37 @@ class Rows(Part):
     field: Array = number(axes=1)
 
 
+class Cells(Part):
+    """In each cell s is normal, and y = label + slope·(s − field) + noise·ε."""
+
+    weight: Array = number(axes=1)
+    field: Array = number(axes=1)
+    deviation: Array = number(axes=1)
+    label: Array = number(axes=1)
+    slope: Array = number(axes=1)
+    noise: Array = number(axes=1)
+
+
 class DataTeacher(Teacher):
     """A mixture of Gaussians in (s, y). Use `from_data` to make one."""
 
-    weights: Array = number(axes=1)
-    means: Array = number(axes=2)
-    covariances: Array = number(axes=3)
+    cells: Cells
     rows: Rows | None = None
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
         """The teacher whose pairs (s, y) are those of `rows`."""
-        pairs = np.column_stack([rows.field, rows.labels])
-        weights, means, covariances = np.zeros(CELLS), np.zeros((CELLS, 2)), np.zeros((CELLS, 2, 2))
-        means[:, 1] = rows.labels[0]  # a cell that is left over has no weight, but a real label
-        for i, cell in enumerate(_cut(*cls._layout(rows))):
-            weights[i], means[i] = len(cell) / len(pairs), pairs[cell].mean(0)
-            covariances[i] = np.cov(pairs[cell].T, bias=True)
-        return cls(weights, means, covariances, rows)
+
+        def summary(cell: np.ndarray) -> tuple[float, ...]:
+            s, y = rows.field[cell], rows.labels[cell]
+            ds, dy = s - s.mean(), y - y.mean()
+            slope = ds @ dy / (ds @ ds + 1e-24)
+            share = len(cell) / len(rows.field)
+            return share, s.mean(), ds.std(), y.mean(), slope, (dy - slope * ds).std()
+
+        table = [summary(cell) for cell in _cut(*cls._layout(rows))]
+        table += [(0.0, *table[0][1:])] * (CELLS - len(table))  # so that one program serves all
+        return cls(Cells(*np.transpose(table)), rows)
 
     @staticmethod
     @abc.abstractmethod
@@ -63,16 +76,20 @@ class DataTeacher(Teacher):
         return CELLS // 2
 
     @abc.abstractmethod
-    def _argument(self, overlap: Array, norm: Array, intercept: Array) -> tuple[Array, ...]:
-        """In each cell, the mean and deviation of the loss's argument, its gain, and Cov(s, ·)."""
+    def _argument(self, overlap: Array, intercept: Array) -> tuple[Array, Array, Array]:
+        """The loss's argument in each cell: its mean, its gain, and its slope in s per gain."""
+
+    def _spread(self, slope: Array, norm: Array) -> Array:
+        return jnp.sqrt((slope * self.cells.deviation) ** 2 + self.cells.noise**2 + norm**2)
 
     def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
-        centre, spread, gain, covariance = self._argument(overlap, norm, intercept)
-        cells = self.weights, self.means[:, 0], self.covariances[:, 0, 0], covariance / spread
+        centre, gain, slope = self._argument(overlap, intercept)
+        spread, variance = self._spread(slope, norm), self.cells.deviation**2
+        columns = self.cells.weight, self.cells.field, variance, gain * slope * variance / spread
 
         def density(t: Array, share: Array) -> Density:
             # Within a cell s, h and t are jointly normal.
-            p, mean, variance, lean = (x.reshape(-1, *[1] * (t.ndim - 1)) for x in cells)
+            p, mean, variance, lean = (x.reshape(-1, *[1] * (t.ndim - 1)) for x in columns)
             s, h = mean + lean * t, share * t
             seconds = s * s + variance - lean**2, s * h - lean * share, h * h + 1 - share**2
             return Density(p, *(p * moment for moment in (s, h, *seconds)))
@@ -80,8 +97,10 @@ class DataTeacher(Teacher):
         return gaussian_mixture(1.0, 0.0, centre, spread, gain, rule)._replace(density=density)
 
     def label_moments(self) -> tuple[Array, Array, Array]:
-        (s, y), (_, sy, yy) = self.means.T, self.covariances.reshape(-1, 4).T[1:]
-        return self.weights @ y, self.weights @ (s * y + sy), self.weights @ (y * y + yy)
+        c = self.cells
+        covariance = c.slope * c.deviation**2
+        power = c.label**2 + c.slope * covariance + c.noise**2
+        return c.weight @ c.label, c.weight @ (c.field * c.label + covariance), c.weight @ power
 
     def __repr__(self) -> str:
         shape = () if self.rows is None else np.shape(self.rows.inputs)[-2:]
@@ -102,16 +121,14 @@ class RegressionData(DataTeacher):
         places = np.column_stack([field, 2 * residual / (residual.std() + 1e-300)])
         return places, [np.arange(len(places))]
 
-    def _argument(self, overlap: Array, norm: Array, intercept: Array) -> tuple[Array, ...]:
-        direction = jnp.stack([overlap, -1.0])
-        covariance = self.covariances @ direction
-        spread = jnp.sqrt(jnp.maximum(covariance @ direction, 0.0) + norm**2)
-        return self.means @ direction + intercept, spread, 1.0, covariance[:, 0]
+    def _argument(self, overlap: Array, intercept: Array) -> tuple[Array, Array, Array]:
+        cells = self.cells
+        return overlap * cells.field + intercept - cells.label, 1.0, overlap - cells.slope
 
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:
-        norm = jnp.maximum(orthogonal_norm, 1e-100)
-        centre, spread, *_ = self._argument(overlap, norm, intercept)
-        return self.weights @ (centre**2 + spread**2)
+        centre, _, slope = self._argument(overlap, intercept)
+        spread = self._spread(slope, jnp.maximum(orthogonal_norm, 1e-100))
+        return self.cells.weight @ (centre**2 + spread**2)
 
 
 class ClassificationData(DataTeacher):
@@ -123,15 +140,14 @@ class ClassificationData(DataTeacher):
     def _layout(rows: Rows) -> tuple[np.ndarray, list[np.ndarray]]:
         return rows.field[:, None], [np.flatnonzero(rows.labels == y) for y in (-1, 1)]
 
-    def _argument(self, overlap: Array, norm: Array, intercept: Array) -> tuple[Array, ...]:
-        (s, y), variance = self.means.T, self.covariances[:, 0, 0]
-        spread = jnp.sqrt(overlap**2 * variance + norm**2)
-        return y * (overlap * s + intercept), spread, y, y * overlap * variance
+    def _argument(self, overlap: Array, intercept: Array) -> tuple[Array, Array, Array]:
+        label = self.cells.label
+        return label * (overlap * self.cells.field + intercept), label, overlap
 
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:
-        norm = jnp.maximum(orthogonal_norm, 1e-100)
-        centre, spread, *_ = self._argument(overlap, norm, intercept)
-        return self.weights @ normal_cdf(-centre / spread)
+        centre, _, slope = self._argument(overlap, intercept)
+        spread = self._spread(slope, jnp.maximum(orthogonal_norm, 1e-100))
+        return self.cells.weight @ normal_cdf(-centre / spread)
 
 
 def _cut(places: np.ndarray, cells: list[np.ndarray]) -> list[np.ndarray]:
