@@ -28,6 +28,7 @@ class _Program:
     text: str
     names: tuple[str, ...]
     jaxpr: Any = dataclasses.field(compare=False)
+    structure: Any = dataclasses.field(compare=False)  # of the `Partial` that was traced
 
 
 class Function(Part):
@@ -57,6 +58,10 @@ class Function(Part):
             yield Slot(f"{prefix}_{name}", 0, FINITE)
         for _ in self.captured:
             yield Slot(prefix, 1, None)
+
+    def __reduce__(self) -> tuple:
+        bound = jax.tree.unflatten(self.program.structure, self.parameters)
+        return as_function, ("function", bound)
 
     def __repr__(self) -> str:
         return getattr(self.program.source, "__name__", type(self.program.source).__name__)
@@ -93,7 +98,7 @@ def as_function(name: str, function: Callable[..., Array]) -> Function:
     captured = tuple(namespace(x).asarray(x, float).ravel() for x in traced.consts)
     source = function.func if isinstance(function, jax.tree_util.Partial) else function
     source = source if inspect.isroutine(source) or hasattr(source, "__name__") else type(source)
-    program = _Program(source, str(traced.jaxpr), names, traced.jaxpr)
+    program = _Program(source, str(traced.jaxpr), names, traced.jaxpr, structure)
     return Function(program, tuple(parameters), captured)
 
 

@@ -287,8 +287,10 @@ class Classification(Teacher):
         self, label: Array, mean: Array, sd: Array, rule: Rule
     ) -> tuple[Array, Array, Array]:
         field, kept = self.signal * mean + self.offset, 1 - 2 * self.flip
-        moments = prepare_link(self.link).smoothed(label, field, self.signal * sd, rule)
-        return self.flip + kept * moments[0], kept * moments[1], self.flip + kept * moments[2]
+        link = prepare_link(self.link)
+        moments = link.smoothed(label, field, self.signal * sd, rule)
+        flip = self.flip / rule.pieces**link.integrals  # each term of the rule takes its share
+        return flip + kept * moments[0], kept * moments[1], flip + kept * moments[2]
 
     def step_edges(self, sd: Array) -> Array:
         """Values of `mean` between which `chance` is gentle."""

@@ -71,12 +71,14 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
     rest, gc = (c - even) / norm, g * c
     slope, field, curvature, cs = total(g * p), total(g * s), total(c * p), total(c * s)
     by_square = [total(gc * s), total(gc * h), total(gc * p), -total(gc * g * p)]
-    by_envelope = [field, norm * curvature, slope, 0.0]
+    square = total(g * g * p)
+    # The loss at the prox is the envelope less V·g²/2.
+    by_envelope = [field, norm * curvature, slope, -square]
     by_curvature = [rest * sh, rest * (hh - p), rest * h, -rest * g * h - even * c * p]
     rows: list[list[Array]] = [
         [slope, cs, total(c * h), curvature, -by_square[2]],
         [field, total(c * ss), total(c * sh), cs, -by_square[0]],
-        [total(g * g * p), *(2 * x for x in by_square)],
+        [square, *(2 * x for x in by_square)],
         [curvature, *map(total, by_curvature)],
         [
             total(kernel.value(z) * p),

@@ -22,10 +22,13 @@ from rfjax.numerics.arrays import (
 )
 from rfjax.theory.implicit import saddle_point
 from rfjax.theory.saddle import Saddle, State
+from rfjax.theory.solver import Solution
 
 # A ridge of 0 is solved at this multiple of the features' smallest eigenvalue. What has a limit
 # has then reached it to rounding error, and what still moves with the ridge is 0 or infinite.
-VANISHING_RIDGE = 1e-20
+VANISHING_RIDGE = 1e-26
+# The interpolation threshold is approached to this relative distance, from the side of more features.
+THRESHOLD_GAP = 1e-9
 _HUGE = 1e50  # stands for infinity inside a formula
 
 
@@ -69,24 +72,39 @@ class _Job(Part):
     wanted: Array
 
 
+def _limit(solution: Solution, ridgeless: Array, critical: Array) -> State:
+    """The state as the jitter, and a ridge of 0, vanish: a power of either is 0 or infinite."""
+    value, scale = jax.lax.stop_gradient((solution.state, solution.setting.scale))
+    blurred = jnp.abs(solution.by_jitter) > 0.3 * jnp.abs(value)
+    power = jnp.where(blurred, solution.by_jitter, ridgeless * solution.by_ridge) / value
+    grows = (power < -0.005) & (jnp.abs(value) > 1e-6 * scale)
+    vanishes = (power > 0.005) | (
+        ridgeless & _among("train_loss", "train_error") & (abs(value) < 1e-15 * scale)
+    )
+    # At the threshold any misfit is magnified without bound, and no misfit leaves no error.
+    noisy = State(*value).orthogonal_norm > 1e-3 * scale
+    grows |= critical & noisy & _among("orthogonal_norm", "weight_norm")
+    vanishes |= critical & ~noisy & _among("orthogonal_norm")
+    return State(*jnp.where(vanishes, 0.0, jnp.where(grows, _HUGE * value, solution.state)))
+
+
+def _among(*names: str) -> np.ndarray:
+    return np.isin(State._fields, names)
+
+
 def _predict_point(job: _Job) -> Array:
-    ridgeless = job.saddle.ridge == 0
-    vanishing = VANISHING_RIDGE * jax.lax.stop_gradient(job.saddle.spectrum.extremes()[0])
-    saddle = job.saddle.unchecked(ridge=jnp.where(ridgeless, vanishing, job.saddle.ridge))
+    saddle, ridgeless = job.saddle, job.saddle.ridge == 0
+    rank, smallest = jax.lax.stop_gradient((saddle.spectrum.rank(), saddle.spectrum.extremes()[0]))
+    low, high = jax.lax.stop_gradient(saddle.kernel.minimisers())
+    critical = jnp.abs(saddle.samples_per_dim / rank - 1) < THRESHOLD_GAP
+    critical &= ridgeless & (jnp.abs(high - low) < 1e-9)
+    saddle = saddle.unchecked(
+        ridge=jnp.where(ridgeless, VANISHING_RIDGE * smallest, saddle.ridge),
+        samples_per_dim=jnp.where(critical, rank * (1 - THRESHOLD_GAP), saddle.samples_per_dim),
+    )
     solution = saddle_point(saddle, job.wanted > 0)
-    good = solution.converged
-
-    def limit(value: Array, by_ridge: Array, by_jitter: Array) -> Array:
-        """The value as the jitter, and a ridge of 0, vanish: a power of either is 0 or infinite."""
-        fixed = jax.lax.stop_gradient(value)
-        blurred = jnp.abs(by_jitter) > 0.3 * jnp.abs(fixed)
-        power = jnp.where(blurred, by_jitter, jnp.where(ridgeless, by_ridge, 0.0)) / fixed
-        grows = (power < -0.005) & (jnp.abs(fixed) > 1e-6 * solution.setting.scale)
-        return jnp.where(power > 0.005, 0.0, jnp.where(grows, _HUGE * fixed, value))
-
-    state = limit(solution.state, solution.by_ridge, solution.by_jitter)
+    good, state = solution.converged, _limit(solution, ridgeless, critical)
     state, teacher, ridge = freeze_unless(good, (state, saddle.teacher, job.saddle.ridge))
-    state = State(*state)
     overlap, norm, intercept = state.overlap, state.orthogonal_norm, state.intercept
     size = jnp.sqrt(jnp.where((overlap == 0) & (norm == 0), 1.0, overlap**2 + norm**2))
     correlation = overlap / size

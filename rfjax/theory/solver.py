@@ -24,6 +24,7 @@ TOLERANCE = 1e-5  # on the last step, which is then taken: the error left is nea
 MAX_PIECES = 32
 MAX_STEPS = 400
 JITTER = 1e-10  # times the labels' size; it moves a regular solution by its square
+_ROUNDING = 2e-16 * np.eye(4)[:, 1::2]  # in the two equations that are logarithms
 
 
 class Solution(NamedTuple):
@@ -124,7 +125,8 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         jacobian, values = jax.jacfwd(system, has_aux=True)(jnp.append(x, logs))
         # Columns: the Newton step, and how the solution moves with log λ and with log jitter.
         causes = jnp.column_stack([values, jacobian[:, 4:]])
-        moves = -linear_solve(jacobian[:4, :4], causes[:4])
+        moves = -linear_solve(jacobian[:4, :4], jnp.column_stack([causes[:4], _ROUNDING]))
+        moves, noise = moves[:, :3], jnp.abs(moves[1::2, 3:]).max()
         step, state = moves[:, 0], State(*values[4:])
 
         blurred = jnp.sqrt(state.orthogonal_norm**2 + jnp.exp(2 * logs[1]))
@@ -152,9 +154,14 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         restart = failed & lost
         predicted = jnp.where(restart, easy, _advance(anchor, stride * direction))
 
-        unmoved = (
-            (search.pieces > coarsest) & (tries == 0) & (jnp.abs(state.mass - 1) < 1e-7 + rounding)
-        )
+        states = causes[4:] + (jacobian[4:, :4, None] * moves).sum(1)
+        # Doubling the quadrature must leave both the point and the training errors where they were.
+        now, before = State(*states[:, 0]), State(*search.state[:, 0])
+        errors = jnp.array([[x.train_loss, x.train_error] for x in (now, before)])
+        floor = 1e-4 * jnp.minimum(scale, 1.0) ** 2
+        settled = jnp.abs(errors[0] - errors[1]) < (TOLERANCE + rounding) * (abs(errors[0]) + floor)
+        unmoved = (search.pieces > coarsest) & (tries == 0) & settled.all()
+        sound = (jnp.abs(state.mass - 1) < 1e-7 + rounding) & (noise < TOLERANCE)
         return _Search(
             jnp.where(passed | failed, predicted, moved),
             jnp.where(restart, 0.0, jnp.where(passed | failed, target, place)),
@@ -166,8 +173,8 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
             search.pieces,
             search.steps + 1,
             length,
-            1.0 * (arrived & unmoved),
-            causes[4:] + (jacobian[4:, :4, None] * moves).sum(1),
+            1.0 * (arrived & unmoved & sound),
+            states,
         )
 
     def unfinished(search: _Search) -> Array:
