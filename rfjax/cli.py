@@ -159,38 +159,40 @@ def tune(
 
     The given one is shown beside it, and so is the Bayes error.
     """
-    searches = {
-        "ridge": "optimal_ridge",
-        "activation": "optimal_activation",
-        "loss": "optimal_loss",
+    searches: dict[str, Callable[[rf.Problem], rf.Optimum]] = {
+        "ridge": rf.optimal_ridge,
+        "activation": rf.optimal_activation,
+        "loss": rf.optimal_loss,
     }
     what = as_name("what to tune", what, searches)
     job, parts = _Job(Options(**options), "tune.png"), []
     first = job.sweep.problems[0][1]
     if what in first.varying() or what in job.sweep.problems[0][0]:
         raise ValueError(f"--{what} is being tuned, so give it one value, to compare the best with")
-    optima: list[rf.Problem] = []
+    if what == "activation" and not isinstance(first.features, rf.RandomFeatures):
+        raise ValueError("tune activation applies only with --features random")
+    optima: list[rf.Prediction] = []
     shown: list[tuple[Any, str | None]] = []
     for names, problem in job.sweep.problems:
-        best, given = getattr(rf, searches[what])(problem), rf.predict(problem)
+        best, given = searches[what](problem), rf.predict(problem)
         runs = job.simulate(best.problem)
         extra = tuning.found(what, best.problem) | {f"untuned_{job.y}": getattr(given, job.y)}
-        if job.y == "test_error" and (floor := tuning.floor(problem)) is not None:
+        if job.y == "test_error" and (floor := tuning.floor(best.problem)) is not None:
             extra["bayes_error"] = floor
         table = tables.compare(best.prediction.unchecked(status=best.status), runs, **names)
         parts.append(tables.with_columns(table, extra, problem.shape))
-        optima.append(best.problem)
+        optima.append(best.prediction)
         shown += [(rf.predict(job.sweep.smooth(problem)), f"given {what}"), (best, f"best {what}")]
         shown += [(runs, None)] if runs else []
-    job.report(parts, list(extra))
+    job.report(parts, [name for name in extra if not name.startswith("loss_")])
 
     if job.outputs.plot:
         drawn = new_figure(panels := 1 if what == "ridge" else 2)
         axes = drawn.subplots(1, panels, squeeze=False)[0]
         results, labels = zip(*shown, strict=True)
         rf.plot(*results, x=job.x, y=job.y, ax=axes[0], labels=labels)
-        for _, problem in job.sweep.problems if "bayes_error" in extra else []:
-            tuning.draw_floor(axes[0], job.sweep.smooth(problem), job.x)
+        for tuned in optima if "bayes_error" in extra else []:
+            tuning.draw_floor(axes[0], tuned.problem, job.x)
         if panels > 1:
             tuning.draw_found(axes[1], what, optima[0], job.sweep.x)
         job.outputs.save_figure(drawn)

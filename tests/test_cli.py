@@ -14,6 +14,7 @@ import rfjax as rf
 from rfjax import cli
 from rfjax.report import figures
 from rfjax.report.sweep import build, parse_numbers
+from rfjax.search.piecewise import Piecewise
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +124,27 @@ def test_the_tuned_ridge_of_linear_regression_reaches_the_bayes_error(rfjax, tmp
     assert (tmp_path / "tune.png").exists()
 
 
+def test_the_tuned_activation_has_its_own_bayes_error(rfjax):
+    table = table_of(rfjax, "tune activation --loss squared --ridge 1 --trials 0")
+    np.testing.assert_allclose(table.mu1**2 + table.mu_star**2, 1)
+    assert (table.bayes_error <= table.test_error).all()
+    assert (table.test_error < table.untuned_test_error).all()
+
+
+def test_the_tuned_loss_can_be_rebuilt_from_the_csv(rfjax, monkeypatch):
+    # The search has tests of its own, and takes long to compile. Any loss of its kind will do.
+    loss = Piecewise([0.0, 1.0], [-1.0, 0.0], [0.0, 0.5])
+
+    def search(problem):
+        prediction = rf.predict(problem.replace(loss=loss))
+        return rf.Optimum(prediction, prediction.status)
+
+    monkeypatch.setattr(rf, "optimal_loss", search)
+    table = table_of(rfjax, "tune loss --loss hinge --ridge 0.1 --trials 0")
+    columns = [table.filter(like=f"loss_{name}").iloc[0] for name in ("points", "slopes", "tails")]
+    assert repr(Piecewise(*columns)) == repr(loss)
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -159,6 +181,7 @@ def test_the_tuned_ridge_of_linear_regression_reaches_the_bayes_error(rfjax, tmp
         ("curve --plot a.png --no-plot", "contradict"),
         ("tune width", "must be one of 'ridge', 'activation', 'loss'"),
         ("tune --ridge 0.1,1", "--ridge is being tuned"),
+        ("tune activation --features isotropic", "only with --features random"),
         ("figure", "Missing argument"),
         ("figure one-bit-6", "'one-bit-5'"),
         ("figure one-bit-3 --points 1", "points must be"),

@@ -10,6 +10,7 @@ from rfjax.model.problem import Problem
 from rfjax.report.curves import axis_values
 from rfjax.report.plot import finish
 from rfjax.theory.limits import bayes_error
+from rfjax.theory.predict import Prediction
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,13 +27,17 @@ def floor(problem: Problem) -> np.ndarray | None:
 
 
 def found(what: str, best: Problem) -> dict[str, np.ndarray]:
-    """The tuned numbers at each point. A loss has none that would mean much to a reader."""
+    """The tuned numbers at each point. For a loss they are the arguments that rebuild it."""
     if what == "ridge":
         return {"ridge": best.ridge}
     if what == "activation" and isinstance(best.features, RandomFeatures):
         _, mu1, rest = hermite_split(best.features.activation)
         return {"mu1": mu1, "mu_star": np.sqrt(rest)}
-    return {}
+    return {
+        f"loss_{slot.name}_{index}": column
+        for slot, leaf in best.loss.numbers()
+        for index, column in enumerate(np.moveaxis(leaf, -1, 0))
+    }
 
 
 def draw_floor(ax: "Axes", problem: Problem, x: str) -> None:
@@ -48,22 +53,36 @@ def draw_floor(ax: "Axes", problem: Problem, x: str) -> None:
         finish(ax)
 
 
-def draw_found(ax: "Axes", what: str, best: Problem, x: str) -> None:
+def draw_found(ax: "Axes", what: str, best: Prediction, x: str) -> None:
     """The tuned loss or activation itself, at a few points of the first curve."""
     curve = best[(0,) * (len(best.shape) - 1)] if len(best.shape) > 1 else best
     places = np.unique(np.linspace(0, curve.size - 1, 4).round().astype(int))
-    task = best.teacher.task
+    task = best.problem.teacher.task
     for point in [curve[int(place)] for place in places] if curve.shape else [curve]:
-        if what == "loss":
-            values = np.asarray(point.loss(_ARGUMENTS, task))
-            values = values - values.min()
-            values = values / np.abs(values[np.abs(_ARGUMENTS) <= 1]).max()
+        problem = point.problem
+        if isinstance(problem.features, RandomFeatures) and what == "activation":
+            values = evaluate(problem.features.activation, _ARGUMENTS)
         else:
-            values = evaluate(point.features.activation, _ARGUMENTS)  # type: ignore[attr-defined]
-        ax.plot(_ARGUMENTS, values, label=f"{x.replace('_', ' ')} = {point.inputs()[x]:.3g}")
+            values = _standard_loss(point)
+        ax.plot(_ARGUMENTS, values, label=f"{x.replace('_', ' ')} = {problem.inputs()[x]:.3g}")
     if what == "loss":
-        ax.set(xlabel="margin" if task == "classification" else "residual", ylim=(-0.1, 3))
-        ax.set_ylabel("tuned loss, rescaled")
+        argument = "margin" if task == "classification" else "residual"
+        ax.set(xlabel=f"{argument}, over its usual size", ylabel="best loss, rescaled")
+        ax.set_ylim(-0.1, 2.5)
     else:
-        ax.set(xlabel="input", ylabel="tuned activation")
+        ax.set(xlabel="input", ylabel="best activation")
     finish(ax)
+
+
+def _standard_loss(point: Prediction) -> np.ndarray:
+    """The shape of a loss, since the units of its argument and its value differ between points."""
+    teacher = point.problem.teacher
+    if teacher.task == "classification":
+        unit = np.hypot(point.overlap, point.orthogonal_norm)
+    else:
+        unit = np.sqrt(point.test_error + point.problem.inputs()["noise"] ** 2)
+    values = np.asarray(
+        point.problem.loss(_ARGUMENTS * (unit if 0 < unit < np.inf else 1), teacher.task)
+    )
+    values = values - values.min()
+    return values / (values[np.abs(_ARGUMENTS) <= 1].max() or 1)
