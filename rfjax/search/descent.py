@@ -15,7 +15,7 @@ import numpy as np
 
 from rfjax.numerics.arrays import Array
 
-_MAX_TRIES = 25  # along one direction
+_MAX_TRIES = 40  # along one direction
 
 
 class Limits(NamedTuple):
@@ -51,7 +51,7 @@ def _initial_state(optimizer: Any, x: Array) -> Any:
 def _directions(
     optimizer: Any, state: Any, x: Array, value: Array, gradient: Array, moved: Array, fresh: Array
 ) -> tuple[Array, Any]:
-    """The optimiser's steps. Only lanes that `moved` advance, and `fresh` ones forget their past."""
+    """The optimiser's steps. Only lanes that `moved` advance, and `fresh` ones start anew."""
 
     def lane(
         state: Any, x: Array, value: Array, gradient: Array, moved: Array, fresh: Array
@@ -61,6 +61,46 @@ def _directions(
         return step, jax.tree.map(partial(jnp.where, moved), new, state)
 
     return jax.vmap(lane)(state, x, value, gradient, moved, fresh)
+
+
+class _Line:
+    """A search along each lane's step, for a `length` between one too `short` and one too `long`.
+
+    Its verdicts say which lanes take the trial, which do so only for want of a better one, and
+    which are stuck.
+    """
+
+    def __init__(self, lanes: int) -> None:
+        self.length, self.short, self.long, self.lowest, self.tries = np.zeros((5, lanes))
+
+    def begin(self, lanes: Array, value: Array, length: Array) -> None:
+        self.length[lanes], self.lowest[lanes] = length[lanes], value[lanes]
+        self.short[lanes], self.long[lanes], self.tries[lanes] = 0.0, np.inf, 0
+
+    def any_finite(self, new_value: Array) -> tuple[Array, Array, Array]:
+        failed = np.isinf(new_value)
+        self.length, self.tries = self.length / 4, self.tries + 1
+        return ~failed, np.zeros_like(failed), failed & (self.tries >= _MAX_TRIES)
+
+    def wolfe(
+        self, value: Array, new_value: Array, slope: Array, new_slope: Array
+    ) -> tuple[Array, Array, Array]:
+        cornered = self.length == self.short
+        enough = np.minimum(value + 1e-4 * self.length * slope, self.lowest)
+        too_long = ~cornered & ~(new_value < enough)
+        too_short = ~cornered & ~too_long & (new_slope < 0.9 * slope)
+        self.short = np.where(too_short, self.length, self.short)
+        self.lowest = np.where(too_short, new_value, self.lowest)
+        self.long = np.where(too_long, self.length, self.long)
+        self.tries += 1
+
+        spent = (self.tries >= _MAX_TRIES) | ~(-slope * self.length > 1e-14 * value)
+        between = np.where(self.short > 0, (self.short + self.long) / 2, self.long / 4)
+        self.length = np.where(np.isinf(self.long), 4 * self.length, between)
+        # At a kink, or at a wall of failed points, no length is right: go back to the best one.
+        closed = (self.short > 0) & ((self.long < 1.05 * self.short) | (self.tries >= _MAX_TRIES))
+        self.length = np.where(closed, self.short, self.length)
+        return ~too_long & ~too_short, cornered, too_long & spent & (self.short == 0)
 
 
 def descend(
@@ -82,54 +122,38 @@ def descend(
     x, lanes = start.copy(), len(start)
     value, gradient = evaluate(x)
     best_x, best, mark, history = x.copy(), value.copy(), value.copy(), [float(value[0])]
-    state, step = _initial_state(optimizer, x), np.zeros_like(x)
+    negligible = 1e-6 * limits.tolerance * np.nan_to_num(value, posinf=0.0)
+    state, step, idle = _initial_state(optimizer, x), np.zeros_like(x), np.zeros(lanes)
     active, moved, fresh = np.isfinite(value), np.ones(lanes, bool), np.ones(lanes, bool)
-    # The length to try lies between one that was too short and one that was too long.
-    length, short, long, tries, idle = np.zeros((5, lanes))
+    line = _Line(lanes)
 
     for _ in range(limits.evaluations):
         if moved.any():
             steps, state = _directions(optimizer, state, x, value, gradient, moved, fresh & moved)
             step[moved] = np.asarray(steps)[moved]
-            reach = np.maximum(np.abs(x).max(1), 1.0) / (np.abs(step).max(1) + 1e-300)
-            length[moved] = np.minimum(reach[moved], 1.0) if searching else 1.0
-            short[moved], long[moved], tries[moved] = 0.0, np.inf, 0
-        slope = (gradient * step).sum(1)
+            reach = np.maximum(np.abs(x).max(1), 1.0) / np.maximum(np.abs(step).max(1), 1e-100)
+            line.begin(moved, value, np.minimum(reach, 1.0) if searching else np.ones(lanes))
         active &= gradient.any(1)
         if not active.any():
             break
 
-        trial = x + np.where(active, length, 0.0)[:, None] * step
+        trial = x + np.where(active, line.length, 0.0)[:, None] * step
         new_value, new_gradient = evaluate(trial)
-        tries += 1
-        too_long, too_short = np.isinf(new_value), np.zeros(lanes, bool)
         if searching:
-            too_long |= ~(new_value < value + 1e-4 * length * np.minimum(slope, 0.0))
-            too_short = ~too_long & ((new_gradient * step).sum(1) < 0.9 * slope)
-        # A search that closes in on a kink, or on a wall of failed points, takes what it has.
-        cornered = too_short & ((long < 1.05 * length) | (tries >= _MAX_TRIES))
-        taken = active & ~too_long & (~too_short | cornered)
-        hopeless = (tries >= 2 * _MAX_TRIES) | searching & ~(
-            -slope * length > 1e-14 * np.abs(value)
-        )
-        stuck = active & too_long & hopeless
-
-        better = active & (new_value < best)
+            slopes = (gradient * step).sum(1), (new_gradient * step).sum(1)
+            taken, cornered, stuck = line.wolfe(value, new_value, *slopes)
+        else:
+            taken, cornered, stuck = line.any_finite(new_value)
+        taken, better = active & taken, active & (new_value < best)
         best_x[better], best[better] = trial[better], new_value[better]
-        x[taken], value[taken], gradient[taken] = (
-            trial[taken],
-            new_value[taken],
-            new_gradient[taken],
-        )
-        history += [float(value[0])] * int(taken[0])
-        gained = best < mark * (1 - limits.tolerance)
-        mark[gained] = best[gained]
-        idle = np.where(gained, 0, idle + (taken | stuck))
-        active &= (idle < limits.patience) & ~(stuck & (fresh | (not searching)))
+        for old, new in ((x, trial), (value, new_value), (gradient, new_gradient)):
+            old[taken] = new[taken]
+        if taken[0]:
+            history.append(float(value[0]))
 
-        moved = taken | stuck
+        gained, moved = best < mark * (1 - limits.tolerance) - negligible, taken | stuck
+        mark, idle = np.where(gained, best, mark), np.where(gained, 0, idle + moved)
+        # L-BFGS gets a second chance, without the curvature that it has learned.
+        active &= (idle < limits.patience) & ~(stuck & (fresh | (not searching)))
         fresh = np.where(moved, stuck | cornered, fresh)
-        short, long = np.where(too_short, length, short), np.where(too_long, length, long)
-        between = np.where(short > 0, (short + long) / 2, long / 4)
-        length = np.where(np.isinf(long), 4 * length, between)
     return Descent(best_x, best, ~active, history)

@@ -50,35 +50,43 @@ def _with_graph(problem: Problem, graph: _Graph, ridge: Array) -> Problem:
 def _named_graphs(task: str) -> dict[str, _Graph]:
     """The named losses that are piecewise quadratic, with their last vertex repeated."""
     kernels = {name: loss.kernel(task) for name, loss in LOSSES.items() if task in loss.tasks}
+
+    def padded(x: Array) -> Array:
+        return np.pad(x, (0, VERTICES - len(x)), "edge")
+
     return {
-        name: _Graph(
-            *(np.pad(x, (0, VERTICES - len(x)), "edge") for x in (kernel.points, kernel.slopes)),
-            kernel.tails,
-        )
+        name: _Graph(padded(kernel.points), padded(kernel.slopes), kernel.tails)
         for name, kernel in kernels.items()
         if isinstance(kernel, Polyline)
     }
 
 
-def _starts(task: str, fit: Prediction) -> list[_Graph]:
-    """Losses to descend from, sized by the `fit` of a named loss. The last is flat at its least."""
-    outward = np.sign(_KNOTS) * (np.abs(_KNOTS) - _KNOTS[_MIDDLE])
-    if task == "regression":
-        unit = np.sqrt(np.asarray(fit.train_error) + 1e-4 * np.asarray(fit.test_error))[..., None]
-        unit = np.where(unit > 0, unit, 1.0)
-        r = 3 * _KNOTS
-        tube = 2.5 * np.sign(_KNOTS) + 2 * outward
-        shapes = [(r, r), (r, np.tanh(1.5 * r) + 0.02 * r), (tube, 2 * outward)]
-        graphs = [(unit * points, unit * slopes) for points, slopes in shapes]
+def _starts(points: Problem, named: dict[str, _Graph]) -> list[_Graph]:
+    """A smooth loss to descend from and, for a ridge of 0, one with a flat bottom.
+
+    A flat bottom can fit all the data, and the least-norm such fit is regularised without a ridge.
+    """
+
+    def tuned(name: str) -> Prediction:
+        problem = _with_graph(points, named[name], points.ridge)
+        return probe(problem.unchecked(ridge=best_ridge(problem)[0]))
+
+    side, flat = np.sign(_KNOTS), not points.ridge.all()
+    outward = 2 * side * (np.abs(_KNOTS) - _KNOTS[_MIDDLE])
+    if points.teacher.task == "regression":
+        fit = tuned("squared")
+        spread = np.sqrt(np.asarray(fit.train_error) + 1e-4 * np.asarray(fit.test_error))[:, None]
+        spread, r = np.where(spread > 0, spread, 1.0), 3 * _KNOTS
+        graphs = [(spread * r, spread * 3 * np.tanh(r / 3))]
+        if flat:
+            graphs.append((spread * (2.5 * side + outward), spread * outward))
     else:
-        size = np.hypot(fit.overlap, fit.orthogonal_norm)[..., None]
-        width = np.clip(np.nan_to_num(2.5 * size), 1.0, 1e4)
         z = 1.5 + 2 * np.sinh(2 * _KNOTS)
-        graphs = [
-            (1 + 2 * _KNOTS, 2 * _KNOTS),
-            (z, -1 / (1 + np.exp(z))),
-            (1 + width * (_KNOTS > 0) + 2 * outward, 2 * outward),
-        ]
+        graphs = [(z, -1 / (1 + np.exp(z)))]
+        if flat:
+            fit = tuned("squared_hinge")
+            width = np.fmax(2.5 * np.hypot(fit.overlap, fit.orthogonal_norm), 1.0)[:, None]
+            graphs.append((1 + width * (side > 0) + outward, outward))
     ends = [0, -1]
     return [_Graph(z, g, np.diff(g)[..., ends] / np.diff(z)[..., ends]) for z, g in graphs]
 
@@ -133,10 +141,9 @@ def _refine(points: Problem, starts: _Graph, ridges: Array) -> tuple[_Graph, Arr
     kinds, count = ridges.shape
     lanes = select(points, np.tile(np.arange(count), kinds))
     x, unit = _coordinates(_Graph(*(x.reshape(kinds * count, -1) for x in starts)))
-    # At ridge 0 a flat bottom can fit all the data, and the least-norm such fit is regularised.
-    # That lasts only while the bottom is exactly flat.
+    # A flat bottom regularises only while it is exactly flat.
     ridge = ridges.ravel()
-    pinned = (np.arange(kinds * count) // count == kinds - 1) & (ridge == 0)
+    pinned = (np.arange(kinds * count) >= count) & (ridge == 0)
 
     def error(x: Array) -> Array:
         return probe(_with_graph(lanes, _graph_at(x, unit, pinned), ridge)).test_error
@@ -153,8 +160,8 @@ def optimal_loss(problem: Problem) -> Optimum:
     The result's loss is piecewise quadratic, with 16 vertices that the search places freely. It
     runs in `predict`, `fit` and `simulate`, and calling it gives its values, for a plot.
 
-    The search descends from three losses of different shapes. It keeps the best of their ends and
-    of the named piecewise quadratic losses. It cannot run under `jit`, `vmap` or `grad`.
+    The search descends from a smooth loss, and keeps a named piecewise quadratic loss instead
+    where that is as good. It cannot run under `jit`, `vmap` or `grad`.
 
     Examples
     --------
@@ -176,8 +183,7 @@ def optimal_loss(problem: Problem) -> Optimum:
     # Each loss keeps a natural scale while it is searched, and the ridge adapts instead.
     named = _named_graphs(task)
     ridges = {name: _working_ridge(points, graph, 1e-10) for name, graph in named.items()}
-    guide = "squared" if task == "regression" else "squared_hinge"
-    starts = _starts(task, probe(_with_graph(points, named[guide], ridges[guide])))
+    starts = _starts(points, named)
     start_ridges = np.stack([_working_ridge(points, graph, 1e-4) for graph in starts])
     ends, finished = _refine(points, _stack(starts, count), start_ridges)
 

@@ -93,7 +93,7 @@ def minimize(
     """
     if not callable(build):
         raise TypeError(f"build must be a function from params to a Problem, got {brief(build)}")
-    if not (optimizer is None or hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+    if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
         raise TypeError(
             "optimizer must be None or an Optax optimiser, such as optax.adam(0.1), got "
             f"{brief(optimizer)}"
