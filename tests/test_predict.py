@@ -1,0 +1,222 @@
+"""Batches, results, and the parts that a user supplies as functions."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+from numpy.testing import assert_allclose
+from scipy import integrate, stats
+
+import rfjax as rf
+from benchmarks import wide_box
+
+CURVE = rf.Problem(
+    rf.Classification(flip=0.1), rf.Isotropic(), "hinge", np.linspace(0.5, 8, 70), 0.01
+)
+FIELDS = ["test_error", "train_error", "objective", "overlap", "orthogonal_norm", "intercept"]
+
+
+def assert_same(first, second, tolerance=1e-6):
+    first, second = rf.predict(first), rf.predict(second)
+    assert np.array_equal(first.status, second.status)
+    for field in FIELDS:
+        a, b = getattr(first, field), getattr(second, field)
+        assert_allclose(a, b, rtol=tolerance, atol=1e-3 * tolerance, err_msg=field)
+
+
+def box(task, link, loss, count=48):
+    return wide_box.draw(np.random.default_rng(3), task, link, loss, "gaussian", count)
+
+
+def test_a_batch_equals_its_points():
+    grid = CURVE.replace(ridge=[[1e-4], [1.0]])
+    result = rf.predict(grid)
+    assert result.shape == result.test_error.shape == (2, 70)
+    for index in [(0, 0), (1, 33), (1, 69)]:
+        assert_allclose(rf.predict(grid[index]).test_error, result[index].test_error, rtol=1e-10)
+    assert rf.predict(grid[:, :0]).test_error.shape == (2, 0)
+
+
+def test_new_values_and_sizes_do_not_recompile():
+    rf.predict(CURVE)
+    events = []
+
+    def listen(name, _, **__):
+        events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        rf.predict(CURVE.replace(ridge=0.3, flip=0.2, loss="lad", fit_intercept=True))
+        rf.predict(CURVE.replace(samples_per_dim=np.linspace(1, 2, 333)))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not [name for name in events if "compile" in name]
+
+
+def test_the_objective_grows_with_the_ridge():
+    for loss in ("hinge", "logistic", "huber"):
+        problem = box("classification", "sign", loss, 16)
+        result = rf.predict(problem.replace(ridge=np.geomspace(1e-6, 10, 8)[:, None]))
+        assert np.all(np.diff(result.objective, axis=0) > -1e-9)
+        assert np.all(np.diff(result.weight_norm, axis=0) < 1e-7)
+
+
+def test_tables():
+    result = rf.predict(CURVE.replace(flip=[[0.0], [0.2]]))
+    table = result.to_pandas()
+    assert list(table.columns[:3]) == ["flip", "samples_per_dim", "test_error"]
+    assert len(table) == 140 and set(table["status"]) == {"OK"}
+    assert tuple(table.iloc[71, :3]) == (0.2, CURVE.samples_per_dim[1], result.test_error[1, 1])
+    assert f"{result.test_error[0, 0]:.5g}" in repr(result)
+
+
+def test_a_failure_is_nan_with_one_warning():
+    bad = jax.tree.map(lambda x: np.where(x == 8, -1.0, x), CURVE)
+    with pytest.warns(RuntimeWarning, match=r"1 of 70 points failed.*\(69,\), is INVALID") as seen:
+        result = rf.predict(bad)
+    assert len(seen) == 1
+    assert np.isnan(result.test_error[-1]) and np.isfinite(result.test_error[:-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("hinge", lambda z: jnp.maximum(1 - z, 0)),
+        ("logistic", lambda z: jnp.log(1 + jnp.exp(-z))),
+    ],
+)
+def test_a_function_gives_the_named_loss(name, function):
+    problem = box("classification", "sign", name)
+    problem = problem.replace(ridge=np.where(np.arange(48) < 8, 0, problem.ridge))
+    assert_same(problem, problem.replace(loss=function))
+
+
+def test_parameters_bound_to_a_loss_batch():
+    def huber(r, threshold):
+        return jnp.where(jnp.abs(r) < threshold, r**2 / 2, threshold * (jnp.abs(r) - threshold / 2))
+
+    problem, thresholds = box("regression", "identity", "huber", 16), [[0.1], [1.0], [7.0]]
+    assert_same(
+        problem.replace(loss=Partial(huber, threshold=thresholds)),
+        problem.replace(loss=rf.losses.Huber(thresholds)),
+    )
+
+
+def test_a_loss_with_infinite_curvature():
+    # At isotropic features, ridge 0 and a Gaussian residual, check the equations by brute force.
+    problem = rf.Problem(rf.Regression(noise=1), rf.Isotropic(), lambda r: jnp.abs(r) ** 1.5, 3, 0)
+    result = rf.predict(problem)
+    v, beta = float(result.prox_step), float(result.orthogonal_norm)
+    spread = np.hypot(beta, 1)
+
+    def slope(x):  # z + 1.5·v·√z = x is a quadratic in √z
+        return 0.75 * (np.sqrt(2.25 * v**2 + 4 * x) - 1.5 * v)
+
+    square, product = (
+        2 * integrate.quad(lambda x, f=f: f(x) * stats.norm.pdf(x, scale=spread), 0, 20)[0]
+        for f in (lambda x: slope(x) ** 2, lambda x: x * slope(x))
+    )
+    assert_allclose([3 * v**2 * square, 3 * v * product], [beta**2, spread**2], rtol=1e-7)
+
+
+def test_a_function_gives_the_named_link():
+    problem = box("classification", "logistic", "hinge", 12)
+    assert_same(problem, problem.replace(link=jax.nn.sigmoid))
+
+
+def test_a_function_gives_the_named_regression_link_and_a_readout():
+    problem = box("regression", "relu", "lad", 4).replace(ridge=0.1)
+    custom = problem.replace(link=lambda x: jnp.maximum(x, 0), readout="relu")
+    result, plain = rf.predict(custom), rf.predict(problem)
+    assert_allclose(result.objective, plain.objective)
+    teacher, point = problem.teacher[0], plain[0]
+
+    def error(h, s):
+        prediction = (
+            float(point.overlap) * s + float(point.orthogonal_norm) * h + float(point.intercept)
+        )
+        miss = np.maximum(teacher.signal * s + teacher.offset, 0) - np.maximum(prediction, 0)
+        return miss**2 * stats.norm.pdf(s) * stats.norm.pdf(h)
+
+    grid = np.linspace(-8, 8, 2001)
+    assert_allclose(result.test_error[0], error(grid, grid[:, None]).sum() * 0.008**2, rtol=1e-4)
+
+
+def test_a_function_gives_the_named_activation_and_a_spectrum_the_ensemble():
+    def features(*arguments):
+        return CURVE.replace(features=rf.RandomFeatures(*arguments), offset=0.3)
+
+    assert_same(features("step", 2), features(lambda x: x > 0, 2), 1e-9)
+    slopes = Partial(lambda x, slope: jnp.maximum(x, slope * x), slope=[[0.0], [-1.0]])
+    assert_same(features("relu", 2), features(slopes, 2)[0], 1e-9)
+    assert_same(features("abs", 2), features(slopes, 2)[1], 1e-9)
+    for width in (0.5, 2):
+        assert_same(features("erf", width, "orthogonal"), features("erf", width, [7, 7, 7]), 1e-9)
+
+
+def test_a_changed_global_is_noticed():
+    settings = {"shift": 0.0}
+
+    def activation(x):
+        return jnp.tanh(x) + settings["shift"]
+
+    before = rf.RandomFeatures(activation, 1)
+    settings["shift"] = 1.0
+    assert rf.RandomFeatures(activation, 1).has_mean() and not before.has_mean()
+
+
+def test_noise_on_class_labels():
+    noisy = CURVE[[5, 40]].replace(noise=[[0.0], [0.5]], offset=0.3, fit_intercept=True)
+    assert_same(noisy[0], noisy[0].replace(noise=0))
+    # With the squared loss of the margin, (y·x − 1)², the envelope is explicit. Its mean is
+    # stationary in the intercept, and gives the objective.
+    point = rf.predict(noisy.replace(loss="squared"))[1, 1]
+    m, beta, b, v = map(
+        float, (point.overlap, point.orthogonal_norm, point.intercept, point.prox_step)
+    )
+    noise, weights = np.polynomial.hermite_e.hermegauss(150)
+
+    def mean(f):
+        def at(s):
+            y = np.array([[1.0], [-1.0]]) * np.sign(s + 0.3) + 0.5 * noise
+            return (
+                [0.9, 0.1] @ f(y, y * (m * s + b) - 1) @ weights * stats.norm.pdf(s) / weights.sum()
+            )
+
+        return integrate.quad(at, -9, 9, points=[-0.3])[0]
+
+    assert abs(mean(lambda y, r: y * r / (1 + v * y**2))) < 1e-8
+    loss = mean(lambda y, r: (r**2 + (y * beta) ** 2) / (2 * (1 + v * y**2) ** 2))
+    assert_allclose(point.train_loss, loss)
+
+
+def test_devices_and_hosts_give_the_same_answers(tmp_path, unused_port):
+    script = textwrap.dedent("""
+        import sys, jax, numpy as np
+        jax.config.update("jax_num_cpu_devices", 2)
+        address = "127.0.0.1:" + sys.argv[2]
+        jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address,
+                                   cluster_detection_method="deactivate")
+        import rfjax as rf
+        assert jax.device_count() == 4
+        problem = rf.Problem(rf.Classification(flip=0.1), rf.Isotropic(), "hinge",
+                             np.linspace(0.5, 8, 70), 0.01)
+        np.save(sys.argv[3], rf.predict(problem).test_error)
+    """)
+    paths = [tmp_path / f"{rank}.npy" for rank in range(2)]
+    environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, str(rank), str(unused_port), path], env=environment
+        )
+        for rank, path in enumerate(paths)
+    ]
+    assert [host.wait(200) for host in hosts] == [0, 0]
+    for path in paths:
+        assert_allclose(np.load(path), rf.predict(CURVE).test_error, rtol=1e-10)
