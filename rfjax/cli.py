@@ -106,12 +106,13 @@ class _Job:
         as_name("--formulation", options.formulation, ("features", "gaussian"))
         fields = [field.name for field in dataclasses.fields(Result)]
         self.y = as_name("--y", options.y, [f for f in fields if f not in ("problem", "status")])
-        problem = self.sweep.problems[0][1]
-        self.x = choose_x([problem], options.x or self.sweep.x)
+        problems = [problem for _, problem in self.sweep.problems]
+        self.x = choose_x(problems, options.x or self.sweep.x)
 
         if options.plot and options.no_plot:
             raise ValueError("--plot and --no-plot contradict each other; give one")
-        crowded = (count := count_curves(problem, self.x)) > MOST_CURVES
+        count = max(count_curves(problem, self.x) for problem in problems)
+        crowded = count > MOST_CURVES
         if options.plot and crowded:
             raise ValueError(f"--plot draws at most {MOST_CURVES} curves, but this has {count}")
         plot = None if options.no_plot or crowded else options.plot or Path(usual_plot)
@@ -166,8 +167,8 @@ def tune(
     }
     what = as_name("what to tune", what, searches)
     job, parts = _Job(Options(**options), "tune.png"), []
-    first = job.sweep.problems[0][1]
-    if what in first.varying() or what in job.sweep.problems[0][0]:
+    names, first = job.sweep.problems[0]
+    if what in names or what in first.varying() or (what == "loss" and first.loss.shape):
         raise ValueError(f"--{what} is being tuned, so give it one value, to compare the best with")
     if what == "activation" and not isinstance(first.features, rf.RandomFeatures):
         raise ValueError("tune activation applies only with --features random")

@@ -116,6 +116,12 @@ def test_a_sweep_has_a_row_for_each_combination(rfjax, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_loss_without_the_swept_parameter_is_one_row(rfjax, tmp_path):
+    table = table_of(rfjax, "curve --loss squared,quantile --level 0.1:0.9:5 --trials 0")
+    assert list(table.loss) == ["squared"] + ["quantile"] * 5
+    assert (tmp_path / "curve.png").exists()
+
+
 def test_the_tuned_ridge_of_linear_regression_reaches_the_bayes_error(rfjax, tmp_path):
     table = table_of(rfjax, "tune --task regression --features isotropic --noise 0.5 --trials 0")
     np.testing.assert_allclose(table.ridge, 0.25 / table.samples_per_dim, rtol=1e-3)
@@ -182,6 +188,7 @@ def test_the_tuned_loss_can_be_rebuilt_from_the_csv(rfjax, monkeypatch):
         ("tune width", "must be one of 'ridge', 'activation', 'loss'"),
         ("tune --ridge 0.1,1", "--ridge is being tuned"),
         ("tune activation --features isotropic", "only with --features random"),
+        ("tune loss --loss huber --threshold 1,2", "--loss is being tuned"),
         ("figure", "Missing argument"),
         ("figure one-bit-6", "'one-bit-5'"),
         ("figure one-bit-3 --points 1", "points must be"),

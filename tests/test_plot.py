@@ -172,11 +172,26 @@ def test_a_result_without_the_input_is_a_baseline():
 
 
 def test_many_lines_get_a_colour_bar():
-    ax = rf.plot(theory(BASE.replace(ridge=np.geomspace(1e-4, 1, 20)[:, None])))
+    problem = BASE.replace(ridge=np.geomspace(1e-4, 1, 20)[:, None])
+    ax = rf.plot(theory(problem))
     bar = ax.figure.axes[1]
     assert (bar.get_ylabel(), bar.get_yscale()) == ("ridge", "log")
     assert len(set(colours(lines(ax)))) == 20
     assert legend(ax) == ["theory"]
+    rf.plot(runs(problem[7]), theory(BASE.replace(ridge=1 / WIDTHS)), ax=ax)
+    assert sorted(legend(ax)) == ["simulation", "theory", "varying ridge"]
+    assert colours(markers(ax)) == colours(lines(ax))[7:8]
+    assert len(ax.figure.axes) == 2
+    ax = rf.plot(theory(BASE.replace(ridge=np.append(0, problem.ridge)[:, None])))
+    assert len(set(colours(lines(ax)))) == 21
+
+
+def test_real_data_has_its_rows_on_the_axis():
+    X = np.random.default_rng(0).normal(size=(200, 3))
+    problem = rf.from_data(X, X.sum(1) + X[:, 0] ** 2, "squared", [20, 40], 0.1, "regression")
+    ax = rf.plot(theory(problem), runs(problem))
+    assert (ax.get_xlabel(), legend(ax)) == ("training samples", ["theory", "simulation"])
+    np.testing.assert_allclose(lines(ax)[0].get_xdata(), [20, 40])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What surrounds the curves: the figure, the axes' titles and scales, and a colour bar."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,11 @@ from rfjax.report.wording import title
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.colors import Normalize
     from matplotlib.figure import Figure
 
 SIZE = (6.0, 4.0)  # inches
+_SHADES = "viridis"
 _MOST_COLOURS = 10  # beyond this, a colour bar replaces the legend
 
 
@@ -22,25 +24,42 @@ def new_figure(panels: int = 1) -> "Figure":
     return Figure(figsize=(SIZE[0] + 4 * (panels - 1), SIZE[1]), layout="constrained")
 
 
-def colour_bar(ax: "Axes", leaders: list[Curve]) -> tuple[str | None, dict[Curve, Any]]:
-    """Where lines outnumber the colours, the input that shades them, and each one's shade."""
+class Shading(NamedTuple):
+    """An input that a colour bar shows."""
+
+    name: str
+    norm: "Normalize"
+
+    def of(self, curve: Curve) -> Any:
+        """The curve's colour, or None if it has no one value of the input."""
+        from matplotlib import colormaps
+
+        value = curve.fixed(self.name)
+        return None if value is None else colormaps[_SHADES](float(self.norm(value)))
+
+
+def colour_bar(ax: "Axes", leaders: list[Curve]) -> Shading | None:
+    """Where lines outnumber the colours, shade them by the input that takes the most values."""
     from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import LogNorm, Normalize
+    from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 
     if len(leaders) <= _MOST_COLOURS:
-        return None, {}
-    fixed = {
-        name: {curve: value for curve in leaders if (value := curve.fixed(name)) is not None}
-        for name in leaders[0].numbers
-    }
-    name = max(fixed, key=lambda name: len(set(fixed[name].values())))
-    values = np.unique(list(fixed[name].values()))
+        return None
+    names = dict.fromkeys(name for curve in leaders for name in curve.numbers)
+    taken = {name: {curve.fixed(name) for curve in leaders} for name in names}
+    name = max(taken, key=lambda name: len(taken[name]))
+    values = np.sort([value for value in taken[name] if value is not None])
     if len(values) < 3:
-        return None, {}
-    norm = LogNorm if values[0] > 0 and is_geometric(values) else Normalize
-    scale = ScalarMappable(norm(values[0], values[-1]), "viridis")
-    ax.figure.colorbar(scale, ax=ax, label=title(name))
-    return name, {curve: scale.to_rgba(np.array(value)) for curve, value in fixed[name].items()}
+        return None
+    norm = Normalize(values[0], values[-1])
+    if values[0] >= 0 and is_geometric(positive := values[values > 0]):
+        norm = (
+            LogNorm(values[0], values[-1])
+            if values[0]
+            else SymLogNorm(positive[0], vmin=0, vmax=values[-1])
+        )
+    ax.figure.colorbar(ScalarMappable(norm, _SHADES), ax=ax, label=title(name))
+    return Shading(name, norm)
 
 
 def frame(ax: "Axes", curves: list[Curve], x: str) -> None:

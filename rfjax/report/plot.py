@@ -11,7 +11,7 @@ from rfjax.model.checks import as_name, brief
 from rfjax.model.results import Result
 from rfjax.numerics.arrays import is_traced
 from rfjax.report.curves import Curve, choose_x, count_curves, cut, group
-from rfjax.report.frame import SIZE, colour_bar, frame
+from rfjax.report.frame import SIZE, Shading, colour_bar, frame
 from rfjax.report.wording import describe, describe_runs
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class _Drawn:
     curve: Curve
     x: str
     label: str
+    shading: Shading | None
     grey: bool = False  # in the legend, where it stands for curves of several colours
 
 
@@ -130,41 +131,54 @@ def _draw(ax: "Axes", new: list[Curve], x: str) -> None:
     """Add curves to `ax`, and bring its labels, scales and legend up to date."""
     lines = {_DRAWN[line].curve: line for line in ax.lines if line in _DRAWN}
     groups = group([*lines, *new])
-    shaded, shades = colour_bar(ax, [members[0] for members in groups if members[0] in new])
-    descriptions = describe([members[0] for members in groups], skip=shaded)
+    leaders = [members[0] for members in groups]
+    shadings = [_DRAWN[line].shading for line in lines.values()]
+    shading = next(filter(None, shadings), None) or colour_bar(ax, [c for c in leaders if c in new])
+    descriptions = describe(leaders, skip=shading.name if shading else None)
     runs = describe_runs(groups)
     kinds, dashes = list(dict.fromkeys(runs.values())), list(dict.fromkeys(descriptions))
 
-    entries: dict[str, Curve] = {}
     for members, description in zip(groups, descriptions, strict=True):
-        colour = next((lines[c].get_color() for c in members if c in lines), shades.get(members[0]))
+        shade = shading.of(members[0]) if shading else None
+        colour = next((lines[c].get_color() for c in members if c in lines), shade)
         for curve in members:
             if curve not in lines:
                 if curve.simulated:
                     lines[curve] = _bars(ax, curve, colour, kinds.index(runs[curve]))
                 else:
-                    dash = _DASHES[dashes.index(description) % len(_DASHES) if shaded else 0]
+                    dash = _DASHES[dashes.index(description) % len(_DASHES) if shading else 0]
                     lines[curve] = _line(ax, curve, colour, dash)
                 colour = lines[curve].get_color()
-                _DRAWN[lines[curve]] = _Drawn(curve, x, str(lines[curve].get_label()))
+                _DRAWN[lines[curve]] = _Drawn(curve, x, str(lines[curve].get_label()), shading)
                 _mark_infinities(ax, curve, colour)
-        leader = members[0]
-        kind = runs[leader] if leader.simulated else None
-        automatic = ", ".join(filter(None, [description, None if leader.label else kind]))
-        entries.setdefault(automatic or "theory", leader)
-    keys = [curve for members in groups for curve in members[1:]]
-    for curve in keys:
-        entries.setdefault(runs[curve], curve)
 
-    labels = {curve: label for label, curve in entries.items()}
+    _relabel(lines, _entries(groups, descriptions, runs))
+    for curve, line in lines.items():
+        shaded = shading is not None and curve.fixed(shading.name) is not None
+        _DRAWN[line].grey = shaded or (len(groups) > 1 and curve not in leaders)
+    finish(ax)
+    frame(ax, list(lines), x)
+
+
+def _entries(
+    groups: list[list[Curve]], descriptions: list[str], runs: dict[Curve, str]
+) -> dict[Curve, str]:
+    """The legend's entries: one for each problem, and one for each kind of simulation."""
+    entries: dict[str, Curve] = {}
+    for (leader, *_), description in zip(groups, descriptions, strict=True):
+        kind = None if leader.label else runs.get(leader)
+        entries.setdefault(", ".join(filter(None, [description, kind])) or "theory", leader)
+    for _, *others in groups:
+        for curve in others:
+            entries.setdefault(runs[curve], curve)
+    return {curve: label for label, curve in entries.items()}
+
+
+def _relabel(lines: dict[Curve, "Line2D"], labels: dict[Curve, str]) -> None:
     for curve, line in lines.items():
         if line.get_label() == _DRAWN[line].label:  # or else the caller has changed it
             _DRAWN[line].label = labels.get(curve, "_unlabelled")
             line.set_label(_DRAWN[line].label)
-    for curve, line in lines.items():
-        _DRAWN[line].grey = shaded is not None or (len(groups) > 1 and curve in keys)
-    finish(ax)
-    frame(ax, list(lines), x)
 
 
 def _line(ax: "Axes", curve: Curve, colour: Any, dash: str) -> "Line2D":

@@ -78,7 +78,7 @@ class Sweep(NamedTuple):
         """`problem` with more values of `x` between the given ones, for drawing a line."""
         knots = np.unique(self.values)
         steps = _SMOOTH_POINTS // len(knots)
-        if len(knots) < 2 or steps < 2:
+        if len(knots) < 2 or steps < 2 or self.x not in problem.inputs():
             return problem
         places = np.linspace(0, len(knots) - 1, (len(knots) - 1) * steps + 1)
         dense = np.interp(places, np.arange(len(knots)), knots)

@@ -42,12 +42,13 @@ def found(what: str, best: Problem) -> dict[str, np.ndarray]:
 
 def draw_floor(ax: "Axes", problem: Problem, x: str) -> None:
     """Add the Bayes error against the input `x`, which varies along the last axis."""
-    if (error := floor(problem)) is not None:
-        places = axis_values(problem)[x]
+    error, places = floor(problem), axis_values(problem).get(x)
+    if error is not None and places is not None:
         places = places.reshape(-1, places.shape[-1])
         order = np.argsort(places[0])
         error = error.reshape(places.shape)
-        lines = ax.plot(places.T[order], error.T[order], ":", color="black", linewidth=1)
+        style = ":" if len(order) > 1 else "_"
+        lines = ax.plot(places.T[order], error.T[order], style, color="black", linewidth=1)
         if "Bayes error" not in ax.get_legend_handles_labels()[1]:
             lines[0].set_label("Bayes error")
         finish(ax)
@@ -64,7 +65,8 @@ def draw_found(ax: "Axes", what: str, best: Prediction, x: str) -> None:
             values = evaluate(problem.features.activation, _ARGUMENTS)
         else:
             values = _standard_loss(point)
-        ax.plot(_ARGUMENTS, values, label=f"{x.replace('_', ' ')} = {problem.inputs()[x]:.3g}")
+        place = problem.inputs().get(x, np.nan)
+        ax.plot(_ARGUMENTS, values, label=f"{x.replace('_', ' ')} = {place:.3g}")
     if what == "loss":
         argument = "margin" if task == "classification" else "residual"
         ax.set(xlabel=f"{argument}, over its usual size", ylabel="best loss, rescaled")

@@ -15,7 +15,14 @@ _TITLES = {
     "train_loss": "training loss",
     "objective": "training objective",
 }
-_SPELLINGS = {"relu": "ReLU", "gelu": "GELU", "silu": "SiLU", "lad": "LAD", "gaussian": "Gaussian"}
+_SPELLINGS = {
+    "relu": "ReLU",
+    "gelu": "GELU",
+    "silu": "SiLU",
+    "lad": "LAD",
+    "huber": "Huber",
+    "gaussian": "Gaussian",
+}
 _NOUNS = {"fit_intercept": "intercept"}
 
 
@@ -46,22 +53,21 @@ def _keys(dictionaries: Iterable[dict]) -> list[str]:
 
 def _differences(curves: Sequence[Curve], skip: str | None) -> list[list[str]]:
     """For each curve, a phrase for every name and number that the curves do not all share."""
-    columns: list[list[str | None]] = []
+    columns: list[dict[Curve, str]] = []
     for name in _keys(curve.names for curve in curves):
-        columns.append([_named(name, c.names[name]) if name in c.names else None for c in curves])
+        columns.append({c: _named(name, c.names[name]) for c in curves if name in c.names})
     for name in _keys(curve.numbers for curve in curves):
-        values = [curve.fixed(name) for curve in curves]
-        phrases = _numbered(name, (value for value in values if value is not None))
-        moving = [f"{'tuned' if c.tuned else 'varying'} {name.replace('_', ' ')}" for c in curves]
-        if name != skip and phrases:
-            columns.append(
-                [
-                    None if name not in curve.numbers else other if v is None else phrases[v]
-                    for curve, v, other in zip(curves, values, moving, strict=True)
-                ]
-            )
-    columns = [column for column in columns if len(set(column) - {None}) > 1]
-    return [[phrase for column in columns if (phrase := column[i])] for i in range(len(curves))]
+        values = {curve: curve.fixed(name) for curve in curves if name in curve.numbers}
+        phrases = _numbered(name, (value for value in values.values() if value is not None))
+        column = {}
+        for curve, value in values.items():
+            if value is not None:
+                column[curve] = "" if name == skip else phrases[value]
+            elif phrases:  # it follows this curve, and is fixed on another
+                column[curve] = f"{'tuned' if curve.tuned else 'varying'} {name.replace('_', ' ')}"
+        columns.append(column)
+    columns = [column for column in columns if len(set(column.values())) > 1]
+    return [[phrase for column in columns if (phrase := column.get(c))] for c in curves]
 
 
 def describe(curves: Sequence[Curve], skip: str | None = None) -> list[str]:
