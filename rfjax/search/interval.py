@@ -70,7 +70,12 @@ def advise(places: Array, values: Array) -> Advice:
     bends = [(bend + twist * (side - near)) * width**2 for side in (start, end)]
     doubts = [CAUTION * fourth * xp.abs((s - near) * (s - far)) * width**2 for s in (start, end)]
 
+    # A rival minimum may be narrower than its samples show, so its gaps get the benefit of more.
     level, rise = excess[:, :-1], xp.diff(excess)
+    turns = (rise[:, :-1] < 0) & (rise[:, 1:] >= 0) & (level[:, 1:] > 0)
+    rival = xp.pad(turns, [(0, 0), (1, 0)]) | xp.pad(turns, [(0, 0), (0, 1)])
+    doubts = [doubt + CAUTION * rival * xp.abs(b) for doubt, b in zip(doubts, bends, strict=True)]
+
     t, likely = _lowest(rise, *bends)
     bold, possible = _lowest(rise, bends[0] + doubts[0], bends[1] + doubts[1])
     likely, possible = (_fill(level + dip, xp.inf) for dip in (likely, possible))
