@@ -38,6 +38,9 @@ class Slot(NamedTuple):
 class Part(eqx.Module):
     """An immutable pytree whose numbers broadcast to a batch, and which indexes like an array."""
 
+    # Equinox would make each method that is called a pytree, which takes longer than most calls.
+    __getattribute__ = object.__getattribute__
+
     def __post_init__(self) -> None:
         self._check_numbers()
 

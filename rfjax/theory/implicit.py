@@ -11,19 +11,25 @@ from rfjax.numerics.arrays import Array, freeze_unless
 from rfjax.numerics.linear import inverse
 from rfjax.numerics.series import moving_part
 from rfjax.theory.saddle import Saddle, equations
-from rfjax.theory.solver import Solution, solve
+from rfjax.theory.solver import Solution
 
 
 @jax.custom_jvp
-def saddle_point(saddle: Saddle, wanted: Array) -> Solution:
-    """`solve`, differentiable to any order. A point that fails adds nothing to a derivative."""
-    return solve(saddle, wanted)
+def following(saddle: Saddle, solution: Solution) -> Solution:
+    """`solution`, which solves `saddle`, as a function of it that differentiates to any order.
+
+    A point that failed adds nothing to a derivative.
+    """
+    return solution
 
 
-@partial(saddle_point.defjvp, symbolic_zeros=True)
+@partial(following.defjvp, symbolic_zeros=True)
 def _(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
-    solution = saddle_point(*primals)
-    good, setting = solution.converged, lax.stop_gradient(solution.setting)._replace(mirrored=0.0)
+    solution = following(*primals)
+    good, setting = (
+        solution.converged > 0,
+        lax.stop_gradient(solution.setting)._replace(mirrored=0.0),
+    )
     parameters, direction, rebuild = moving_part(primals[0], tangents[0])
 
     def system(x: Array, parameters: Array, saddle: Saddle) -> Array:

@@ -1,6 +1,4 @@
-"""`predict`: from a problem to its saddle point, and from there to what a user measures."""
-
-from typing import NamedTuple
+"""`predict`, and the `Prediction` that it returns."""
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +7,18 @@ import numpy as np
 from rfjax.model.checks import brief
 from rfjax.model.kernels import Kernel
 from rfjax.model.losses import SquaredHinge
-from rfjax.model.part import Part, Slot, pointwise
+from rfjax.model.part import Slot, pointwise
 from rfjax.model.problem import Problem
 from rfjax.model.results import Result, Status, warn_of_failures
 from rfjax.numerics.arrays import (
     Array,
     detach,
-    freeze_unless,
     is_traced,
     namespace,
     require_x64,
 )
-from rfjax.theory.implicit import saddle_point
-from rfjax.theory.saddle import Saddle, State
-from rfjax.theory.solver import Solution
-
-# A ridge of 0 is solved at this multiple of the features' smallest eigenvalue. What has a limit
-# has then reached it to rounding error, and what still moves with the ridge is 0 or infinite.
-VANISHING_RIDGE = 1e-26
-# The interpolation threshold is approached to this relative distance, from the side of more features.
-THRESHOLD_GAP = 1e-9
-_HUGE = 1e50  # stands for infinity inside a formula
+from rfjax.theory.saddle import Saddle
+from rfjax.theory.values import Values, saddle_values
 
 
 class Prediction(Result):
@@ -51,92 +40,6 @@ class Prediction(Result):
     residual: Array
 
 
-class _Values(NamedTuple):
-    test_error: Array
-    train_error: Array
-    train_loss: Array
-    objective: Array
-    overlap: Array
-    orthogonal_norm: Array
-    intercept: Array
-    correlation: Array
-    weight_norm: Array
-    prox_step: Array
-    mean_curvature: Array
-    residual: Array
-    status: Array
-
-
-class _Job(Part):
-    saddle: Saddle
-    wanted: Array
-
-
-def _limit(solution: Solution, ridgeless: Array, critical: Array) -> State:
-    """The state as the jitter, and a ridge of 0, vanish: a power of either is 0 or infinite."""
-    value, scale = jax.lax.stop_gradient((solution.state, solution.setting.scale))
-    blurred = jnp.abs(solution.by_jitter) > 0.3 * jnp.abs(value)
-    power = jnp.where(blurred, solution.by_jitter, ridgeless * solution.by_ridge) / value
-    grows = (power < -0.005) & (jnp.abs(value) > 1e-6 * scale)
-    vanishes = (power > 0.005) | (
-        ridgeless & _among("train_loss", "train_error") & (abs(value) < 1e-15 * scale)
-    )
-    # At the threshold any misfit is magnified without bound, and no misfit leaves no error.
-    noisy = State(*value).orthogonal_norm > 1e-3 * scale
-    grows |= critical & noisy & _among("orthogonal_norm", "weight_norm")
-    vanishes |= critical & ~noisy & _among("orthogonal_norm")
-    return State(*jnp.where(vanishes, 0.0, jnp.where(grows, _HUGE * value, solution.state)))
-
-
-def _among(*names: str) -> np.ndarray:
-    return np.isin(State._fields, names)
-
-
-def _predict_point(job: _Job) -> Array:
-    saddle, ridgeless = job.saddle, job.saddle.ridge == 0
-    rank, smallest = jax.lax.stop_gradient((saddle.spectrum.rank(), saddle.spectrum.extremes()[0]))
-    low, high = jax.lax.stop_gradient(saddle.kernel.minimisers())
-    critical = jnp.abs(saddle.samples_per_dim / rank - 1) < THRESHOLD_GAP
-    critical &= ridgeless & (jnp.abs(high - low) < 1e-9)
-    saddle = saddle.unchecked(
-        ridge=jnp.where(ridgeless, VANISHING_RIDGE * smallest, saddle.ridge),
-        samples_per_dim=jnp.where(critical, rank * (1 - THRESHOLD_GAP), saddle.samples_per_dim),
-    )
-    solution = saddle_point(saddle, job.wanted > 0)
-    good, state = solution.converged, _limit(solution, ridgeless, critical)
-    state, teacher, ridge = freeze_unless(good, (state, saddle.teacher, job.saddle.ridge))
-    overlap, norm, intercept = state.overlap, state.orthogonal_norm, state.intercept
-    size = jnp.sqrt(jnp.where((overlap == 0) & (norm == 0), 1.0, overlap**2 + norm**2))
-    correlation = overlap / size
-    values = _Values(
-        teacher.test_error(overlap, norm, intercept),
-        state.train_error,
-        state.train_loss,
-        state.train_loss + ridge * state.weight_norm**2 / 2,
-        overlap,
-        norm,
-        intercept,
-        jnp.where((norm > 1e-10 * _HUGE) & (jnp.abs(correlation) < 1e-30), 0.0, correlation),
-        state.weight_norm,
-        state.prox_step,
-        state.mean_curvature,
-        solution.residual,
-        0.0,
-    )
-    row = jnp.stack(values[:-1])
-    row = jnp.where(jnp.abs(row) > 1e-7 * _HUGE, jnp.inf * jax.lax.stop_gradient(row), row)
-    status = jnp.where(state.weight_norm > 1e-7 * _HUGE, Status.UNBOUNDED, Status.OK)
-    good &= ~jnp.isnan(row).any()
-    return jnp.append(jnp.where(good, row, jnp.nan), jnp.where(good, status, Status.NOT_CONVERGED))
-
-
-def _solve(saddle: Saddle, wanted: Array) -> _Values:
-    cost = saddle.teacher.cost
-    return _Values(
-        *_Job(saddle, 1.0 * wanted).map_points(_predict_point, len(_Values._fields), cost)
-    )
-
-
 @pointwise
 def _far_margin(kernel: Kernel) -> tuple[Array, Array]:
     """Whether a loss fades like exp(−margin) and never reaches its infimum, and that infimum."""
@@ -144,27 +47,27 @@ def _far_margin(kernel: Kernel) -> tuple[Array, Array]:
     return fades, kernel.value(1e5)
 
 
-def _solve_with_margins(saddle: Saddle, valid: Array) -> _Values:
-    """As `_solve`, but where a fading loss separates the data at ridge 0, take the max margin.
+def _solve_with_margins(saddle: Saddle, valid: Array) -> Values:
+    """As `saddle_values`, but where a fading loss separates at ridge 0, take the max margin.
 
     Such a fit turns towards the max-margin one only like 1/log(1/λ), so no small ridge gets there.
     """
     ridgeless = detach(saddle.ridge) == 0
     if saddle.teacher.task != "classification" or not (is_traced(ridgeless) or ridgeless.any()):
-        return _solve(saddle, valid)
+        return saddle_values(saddle, valid)
     fades, infimum = _far_margin(detach(saddle.kernel))
     if not (is_traced(fades) or fades.any()):
-        return _solve(saddle, valid)
+        return saddle_values(saddle, valid)
 
     escapes = namespace(valid, ridgeless, fades).broadcast_to(
         valid & ridgeless & fades, saddle.shape
     )
     hard = saddle.unchecked(kernel=SquaredHinge().kernel("classification"))
     if is_traced(escapes):
-        blank = _Values(*jnp.zeros((len(_Values._fields), *escapes.shape)))
-        margin = jax.lax.cond(escapes.any(), lambda: _solve(hard, escapes), lambda: blank)
+        blank = Values(*jnp.zeros((len(Values._fields), *escapes.shape)))
+        margin = jax.lax.cond(escapes.any(), lambda: saddle_values(hard, escapes), lambda: blank)
     else:
-        margin = _solve(hard, escapes)
+        margin = saddle_values(hard, escapes)
     xp = namespace(margin, saddle, valid)
 
     def diverged(value: Array) -> Array:
@@ -181,8 +84,8 @@ def _solve_with_margins(saddle: Saddle, valid: Array) -> _Values:
         weight_norm=xp.inf,
         status=Status.UNBOUNDED,
     )
-    bounded = _solve(saddle, valid & ~separable)
-    return _Values(*(xp.where(separable, a, b) for a, b in zip(unbounded, bounded, strict=True)))
+    bounded = saddle_values(saddle, valid & ~separable)
+    return Values(*(xp.where(separable, a, b) for a, b in zip(unbounded, bounded, strict=True)))
 
 
 def _harmless(slot: Slot, value: Array) -> Array:

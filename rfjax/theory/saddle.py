@@ -84,7 +84,8 @@ def equations(x: Array, saddle: Saddle, setting: Setting) -> Array:
     (stiffness, v), by_tau = with_derivative(lambda tau: response(saddle.ridge, tau), tau)
     _, by_ridge = with_derivative(lambda ridge: response(ridge, tau), saddle.ridge)
     blurred = jnp.sqrt(beta**2 + setting.jitter**2)
-    integral = Integral(saddle.teacher, saddle.kernel, setting.pieces, setting.mirrored)
+    pieces = jnp.asarray(setting.pieces, int)
+    integral = Integral(saddle.teacher, saddle.kernel, pieces, setting.mirrored)
     means = Means(*training_means(jnp.stack([overlap, blurred, intercept, v]), integral))
 
     # ‖w‖² and β² are the derivatives of twice the saddle function in λ and in τ.

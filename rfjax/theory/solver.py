@@ -31,8 +31,7 @@ class Solution(NamedTuple):
     x: Array
     setting: Setting
     residual: Array
-    converged: Array
-    steps: Array
+    converged: Array  # 1 or 0
     # The `State`, and its derivatives in log λ and log jitter, which tell degenerate cases apart.
     state: Array
     by_ridge: Array
@@ -117,7 +116,7 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
 
         def system(y: Array) -> tuple[Array, Array]:
             ridge, jitter = jnp.exp(y[4:])
-            here = setting._replace(jitter=jitter, pieces=search.pieces.astype(int))
+            here = setting._replace(jitter=jitter, pieces=search.pieces)
             values = equations(y[:4], saddle.unchecked(ridge=ridge), here)
             return values, values
 
@@ -135,11 +134,14 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         length, excess = (jnp.abs(step * jnp.stack([coupling, 1.0, 1.0, 1.0])) / units).max(1)
         moved = _advance(x, step / jnp.maximum(excess, 1.0))
 
-        rounding = jnp.minimum(1e-13 * (reach + jnp.abs(state.intercept)) / blurred, 1e-3)
-        arrived = (place == 1) & (length < TOLERANCE + rounding)
+        checking = search.pieces > coarsest
+        # Where β is as small as the jitter, few digits of M and b are left to resolve it.
+        offsets = jnp.abs(state.overlap) + jnp.abs(state.intercept) + 0.01 * scale
+        rounding = jnp.minimum(1e-11 * offsets / blurred, 1e-2)
+        arrived = (place == 1) & (length < jnp.where(checking, TOLERANCE, 3e-4) + rounding)
         passed = (place < 1) & (length < 0.1)
         lost = search.anchor_place < 0
-        patience = jnp.where(lost, jnp.where(place == 1, 30, 100), jnp.where(place == 1, 10, 6))
+        patience = jnp.where(lost, jnp.where(place == 1, 45, 100), jnp.where(place == 1, 10, 6))
         failed = ~arrived & ~passed & (~jnp.isfinite(length) | (tries >= patience))
 
         # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
@@ -160,7 +162,7 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         errors = jnp.array([[x.train_loss, x.train_error] for x in (now, before)])
         floor = 1e-4 * jnp.minimum(scale, 1.0) ** 2
         settled = jnp.abs(errors[0] - errors[1]) < (TOLERANCE + rounding) * (abs(errors[0]) + floor)
-        unmoved = (search.pieces > coarsest) & (tries == 0) & settled.all()
+        unmoved = checking & (tries == 0) & settled.all()
         sound = (jnp.abs(state.mass - 1) < 1e-7 + rounding) & (noise < TOLERANCE)
         return _Search(
             jnp.where(passed | failed, predicted, moved),
@@ -196,8 +198,8 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
     blank = jnp.zeros((len(State._fields), 3))
     begun = _Search(first, 1.0, 0.0, first, 0.0, first, 0.0, coarsest / 2, 0.0, 0.0, 0.0, blank)
     found = _while(unfinished, refine, begun)
-    setting = setting._replace(pieces=found.pieces.astype(int))
-    return Solution(found.x, setting, found.length, found.verified > 0, found.steps, *found.state.T)
+    setting = setting._replace(pieces=found.pieces)
+    return Solution(found.x, setting, found.length, found.verified, *found.state.T)
 
 
 def _while(condition: Callable, body: Callable, start: _Search) -> _Search:
