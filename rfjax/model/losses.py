@@ -61,7 +61,7 @@ class _Evaluation(Part):
 _evaluate = jax.jit(jax.vmap(lambda point: point.kernel.value(point.argument)))
 
 
-def _polyline(
+def polyline(
     task: str, r: tuple, slopes: tuple, tails: tuple = (0, 0), level: Array = 0
 ) -> Polyline:
     """The loss whose slope joins the vertices (r, slopes), and which is `level` at the first."""
@@ -76,14 +76,14 @@ class Squared(Loss):
     """r²/2."""
 
     def kernel(self, task: str) -> Kernel:
-        return _polyline(task, r=(0, 0), slopes=(0, 0), tails=(1, 1))
+        return polyline(task, r=(0, 0), slopes=(0, 0), tails=(1, 1))
 
 
 class LAD(Loss):
     """|r|: least absolute deviations."""
 
     def kernel(self, task: str) -> Kernel:
-        return _polyline(task, r=(0, 0), slopes=(-1, 1))
+        return polyline(task, r=(0, 0), slopes=(-1, 1))
 
 
 class Huber(Loss):
@@ -93,7 +93,7 @@ class Huber(Loss):
 
     def kernel(self, task: str) -> Kernel:
         ends = (-self.threshold, self.threshold)
-        return _polyline(task, r=ends, slopes=ends, level=self.threshold**2 / 2)
+        return polyline(task, r=ends, slopes=ends, level=self.threshold**2 / 2)
 
 
 class Quantile(Loss):
@@ -102,7 +102,7 @@ class Quantile(Loss):
     level: Array = number(Interval(0.0, 1.0, closed=False), default=0.5)
 
     def kernel(self, task: str) -> Kernel:
-        return _polyline(task, r=(0, 0), slopes=(-self.level, 1 - self.level))
+        return polyline(task, r=(0, 0), slopes=(-self.level, 1 - self.level))
 
 
 class Hinge(Loss):
@@ -111,7 +111,7 @@ class Hinge(Loss):
     tasks = ("classification",)
 
     def kernel(self, task: str) -> Kernel:
-        return _polyline(task, r=(0, 0), slopes=(-1, 0))
+        return polyline(task, r=(0, 0), slopes=(-1, 0))
 
 
 class SquaredHinge(Loss):
@@ -120,7 +120,7 @@ class SquaredHinge(Loss):
     tasks = ("classification",)
 
     def kernel(self, task: str) -> Kernel:
-        return _polyline(task, r=(0, 0), slopes=(0, 0), tails=(1, 0))
+        return polyline(task, r=(0, 0), slopes=(0, 0), tails=(1, 0))
 
 
 class _ExponentialTail(Loss, Curve):
