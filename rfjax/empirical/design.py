@@ -1,25 +1,32 @@
 """A stack of feature matrices, whose leading rows and columns serve many fits."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from rfjax.empirical.devices import per_trial
-from rfjax.empirical.forms import Dual, Form, Primal, gram
+from rfjax.empirical.forms import Dual, Form, Primal
+from rfjax.empirical.linear import gram, single
 from rfjax.numerics.arrays import Array
 
-# A Gram matrix grows by this many columns at a time, so that one program serves every width.
-_BLOCK = 128
-# Smaller matrices than this cost less to pad than to compile for.
+# Matrices up to this size cost less to pad than to compile for.
 _SMALL = 256
+_PANELS = 4
+
+
+def power_of_two(size: int, least: int) -> int:
+    """Round a size up, so that few shapes compile."""
+    return max(least, 1 << (size - 1).bit_length())
 
 
 def padded(size: int) -> int:
     """The size at which to hold a side of a matrix."""
-    return size if size > _SMALL else max(16, 1 << (size - 1).bit_length())
+    return size if size > _SMALL else power_of_two(size, 32)
 
 
 def working_bytes(rows: int, width: int) -> float:
@@ -30,56 +37,81 @@ def working_bytes(rows: int, width: int) -> float:
 class View(NamedTuple):
     """A form of some rows and columns, and the way from its coefficients back to the features.
 
-    `recover` gives the weights and, unless the form holds the features themselves, their
-    predictions.
+    `recover` gives the weights, the intercept and, unless the form holds the features themselves,
+    the predictions.
     """
 
     form: Form
-    recover: Callable[[Array], tuple[Array, Array | None]]
+    recover: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
+
+
+def corner(features: Array, width: Array, shape: tuple[int, int]) -> Array:
+    """The top left corner, with zeros beyond the first `width` columns."""
+    return jnp.where(jnp.arange(shape[1]) < width, features[: shape[0], : shape[1]], 0.0)
+
+
+_corner = per_trial(corner)
 
 
 @per_trial
 def _centre(features: Array, rows: Array) -> tuple[Array, Array]:
     present = (jnp.arange(len(features)) < rows)[:, None]
     # Shifting by a row first leaves a constant column exactly 0.
-    shifted = jnp.where(present, features - features[0], 0.0)
-    mean = shifted.sum(0) / rows
-    return jnp.where(present, shifted - mean, 0.0), mean + features[0]
-
-
-def _corner(features: Array, width: Array, shape: tuple[int, int]) -> Array:
-    return jnp.where(jnp.arange(shape[1]) < width, features[: shape[0], : shape[1]], 0.0)
+    mean = jnp.where(present, features - features[0], 0.0).sum(0) / rows
+    return jnp.where(present, features - features[0] - mean, 0.0), mean + features[0]
 
 
 @per_trial
-def _primal(features: Array, width: Array, *, shape: tuple[int, int]) -> Primal:
-    return Primal.of(_corner(features, width, shape))
+def _single(matrix: Array) -> Array:
+    return single(matrix)
 
 
 @per_trial
+def _energy(features: Array) -> Array:
+    return (features * features).sum(0)
+
+
+@partial(per_trial, reuse=(1,))
 def _widen(
-    features: Array, narrower: Array | None, start: Array, width: Array, *, rows: int
-) -> Dual:
-    """Add the columns from `start` up to `width` to a Gram matrix."""
-    block = min(_BLOCK, features.shape[1])
+    features: Array, grams: tuple[Array, Array], start: Array, width: Array, *, block: int
+) -> tuple[Array, Array]:
+    """Add a block of the columns from `start` up to `width` to a Gram matrix in both precisions.
 
-    def add(count: Array, total: Array) -> Array:
-        low = start + count * block
-        first = jnp.minimum(low, features.shape[1] - block)
-        index = first + jnp.arange(block)
-        columns = lax.dynamic_slice_in_dim(features, first, block, 1)[:rows]
-        return total + gram(jnp.where((index >= low) & (index < width), columns, 0.0))
+    Working in place, a panel of rows at a time, saves fresh memory, which is slow to touch.
+    """
+    rows, first = len(grams[0]), jnp.minimum(start, features.shape[1] - block)
+    index, height = first + jnp.arange(block), math.ceil(rows / _PANELS)
+    columns = lax.dynamic_slice(features, (0, first), (rows, block))
+    columns = jnp.where((index >= start) & (index < width), columns, 0.0)
 
-    narrower = jnp.zeros((rows, rows)) if narrower is None else narrower
-    return Dual.of(lax.fori_loop(0, -((start - width) // block), add, narrower))
+    def add(count: Array, grams: tuple[Array, Array]) -> tuple[Array, Array]:
+        top = jnp.minimum(count * height, rows - height)
+        fresh = (top + jnp.arange(height) >= count * height)[:, None]
+        added = jnp.where(fresh, lax.dynamic_slice_in_dim(columns, top, height), 0.0) @ columns.T
+        panel = partial(lax.dynamic_slice_in_dim, start_index=top, slice_size=height)
+        place = partial(lax.dynamic_update_slice_in_dim, start_index=top, axis=0)
+        total = place(grams[0], panel(grams[0]) + added)
+        return total, place(grams[1], single(panel(total)))
+
+    return lax.fori_loop(0, _PANELS, add, grams)
+
+
+@per_trial
+def _no_gram(width: Array, *, rows: int) -> tuple[Array, Array]:
+    return jnp.zeros((rows, rows)), jnp.zeros((rows, rows), jnp.float32)
+
+
+@per_trial
+def _whole_gram(features: Array, *, rows: int) -> tuple[Array, Array]:
+    total = gram(features[:rows])
+    return total, single(total)
 
 
 @per_trial
 def _from_dual(features: Array, coefficients: Array, width: Array) -> tuple[Array, Array]:
-    rows = len(coefficients) - 1
-    spread = jnp.zeros(len(features)).at[:rows].set(coefficients[:-1])
+    spread = jnp.pad(coefficients, (0, len(features) - len(coefficients)))
     weights = jnp.where(jnp.arange(features.shape[1]) < width, spread @ features, 0.0)
-    return weights, (features @ weights)[:rows] + coefficients[-1]
+    return weights, features @ weights
 
 
 @per_trial
@@ -88,44 +120,45 @@ def _rotate(
 ) -> tuple[Primal, Array, Array]:
     """The features in the basis of their singular vectors, without those that are only rounding."""
     present = (jnp.arange(shape[0]) < rows)[:, None]
-    corner = jnp.where(present, _corner(features, width, shape), 0.0)
-    mean = centred * corner.sum(0) / rows
-    left, sizes, basis = jnp.linalg.svd(jnp.where(present, corner - mean, 0.0), full_matrices=False)
-    sizes = jnp.where(
-        sizes > 4 * jnp.sqrt(rows + width) * jnp.finfo(float).eps * sizes[0], sizes, 0.0
-    )
+    seen = jnp.where(present, corner(features, width, shape), 0.0)
+    mean = centred * seen.sum(0) / rows
+    left, sizes, basis = jnp.linalg.svd(jnp.where(present, seen - mean, 0.0), full_matrices=False)
+    rounding = 4 * jnp.sqrt(rows + width) * jnp.finfo(float).eps * sizes[0]
+    sizes = jnp.where(sizes > rounding, sizes, 0.0)
     basis = jnp.where(jnp.arange(shape[1]) < width, basis, 0.0)
-    return Primal.of(left * sizes), basis, mean
+    return Primal(left * sizes, single(left * sizes), sizes**2), basis, mean
 
 
 @per_trial
 def _from_rotated(features: Array, basis: Array, coefficients: Array) -> tuple[Array, Array]:
-    weights = jnp.zeros(features.shape[1]).at[: basis.shape[1]].set(coefficients[:-1] @ basis)
+    weights = jnp.pad(coefficients @ basis, (0, features.shape[1] - basis.shape[1]))
     return weights, features @ weights
-
-
-@per_trial
-def _row_energy(features: Array) -> Array:
-    return jnp.cumsum((features**2).mean(0))
 
 
 class Design:
     """Matrices of shape (trials, rows, columns), of which the first `rows` rows are data.
 
-    Ask for widths in increasing order: each Gram matrix then grows out of the one before.
+    Ask for the `widths` in increasing order: each Gram matrix then grows out of the one before.
     """
 
-    def __init__(self, features: Array, rows: int, fit_intercept: bool) -> None:
+    def __init__(
+        self, features: Array, rows: int, widths: Sequence[int], fit_intercept: bool
+    ) -> None:
         self.stack, self.rows, self.columns = features.shape
         self.fit_intercept = fit_intercept
         self.features, self.mean = features, np.zeros((self.stack, self.columns))
         if fit_intercept:  # which makes any shift of the columns free
-            self.features, mean = _centre(features, self._each(rows))
+            self.features, mean = _centre(features, self.each(rows))
             self.mean = np.asarray(mean)
-        self._views: dict[str, tuple[tuple[int, ...], View]] = {}
-        self._energy: np.ndarray | None = None
+        # Blocks of one size, the usual step between widths, make one program serve them all.
+        steps = np.diff(sorted({0, *widths}))
+        self.one_width = len(steps) == 1
+        block = 32 * math.ceil(np.sort(steps)[len(steps) * 3 // 4] / 32)
+        self._block = min(block, self.columns)
+        self._kept: dict[str, tuple[tuple[int, int], Any]] = {}
 
-    def _each(self, value: int) -> np.ndarray:
+    def each(self, value: float) -> np.ndarray:
+        """The same number for every trial."""
         return np.full(self.stack, value)
 
     def held_rows(self, rows: int) -> int:
@@ -136,68 +169,84 @@ class Design:
         return held
 
     def held_columns(self, width: int) -> int:
-        return min(self.columns, max(_SMALL // 2, 1 << (width - 1).bit_length()))
+        return min(self.columns, power_of_two(width, _SMALL))
+
+    @cached_property
+    def _column_energy(self) -> np.ndarray:
+        return np.asarray(_energy(self.features))
 
     def row_energy(self, width: int) -> np.ndarray:
         """The mean squared norm of a row."""
-        if self._energy is None:
-            self._energy = np.asarray(_row_energy(self.features))
-        return self._energy[:, width - 1] + 1e-300
+        return self._column_energy[:, :width].sum(1) / self.rows + 1e-300
 
-    def _kept(self, kind: str, key: tuple[int, ...], build: Callable[[], View]) -> View:
-        if kind not in self._views or self._views[kind][0] != key:
-            self._views[kind] = key, build()
-        return self._views[kind][1]
+    def blur(self, weights: np.ndarray) -> np.ndarray:
+        """About the largest rounding error in a prediction."""
+        return 4e-15 * np.vecdot(np.sqrt(self._column_energy / self.rows), np.abs(weights))
+
+    def _keep(self, kind: str, key: tuple[int, int], build: Callable[[], Any]) -> Any:
+        """Keep the last of each kind: a path of ridges asks for it again."""
+        if kind not in self._kept or self._kept[kind][0] != key:
+            self._kept[kind] = key, build()
+        return self._kept[kind][1]
+
+    def grams(self, rows: int, width: int) -> tuple[Array, Array]:
+        """XXᵀ in double and single precision, valid until the next width is asked for."""
+        rows = self.held_rows(rows)
+        if self.one_width and width == self.columns:
+            return self._keep("gram", (rows, width), lambda: _whole_gram(self.features, rows=rows))
+        (held, done), total = self._kept.get("gram", ((0, 0), None))
+        if held != rows or done > width:
+            done, total = 0, _no_gram(self.each(width), rows=rows)
+        for start in range(done, width, self._block):
+            total = _widen(
+                self.features, total, self.each(start), self.each(width), block=self._block
+            )
+        self._kept["gram"] = (rows, width), total
+        return total
 
     def primal(self, rows: int, width: int) -> View:
         shape = self.held_rows(rows), self.held_columns(width)
 
-        def recover(coefficients: Array) -> tuple[Array, None]:
-            weights = np.zeros((self.stack, self.columns + 1))
-            weights[:, : shape[1]], weights[:, -1] = coefficients[:, :-1], coefficients[:, -1]
-            return weights, None
+        def recover(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
+            weights = np.zeros((self.stack, self.columns))
+            weights[:, : shape[1]] = coefficients[:, :-1]
+            return weights, coefficients[:, -1], None
 
         def build() -> View:
-            return View(_primal(self.features, self._each(width), shape=shape), recover)
+            features = self.features
+            if (shape[0], width) != (self.rows, self.columns):
+                features = _corner(features, self.each(width), shape=shape)
+            energy = self._column_energy[:, : shape[1]] * (np.arange(shape[1]) < width)
+            return View(Primal(features, _single(features), energy * shape[0] / self.rows), recover)
 
-        return self._kept("primal", (shape[0], width), build)
+        return self._keep("primal", (shape[0], width), build)
 
     def dual(self, rows: int, width: int) -> View:
-        rows = self.held_rows(rows)
+        held = self.held_rows(rows)
 
-        def recover(coefficients: Array) -> tuple[Array, Array]:
-            weights, prediction = _from_dual(self.features, coefficients, self._each(width))
-            return np.column_stack([weights, coefficients[:, -1]]), prediction
+        def recover(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            found = _from_dual(self.features, coefficients[:, :-1], self.each(width))
+            weights, linear = map(np.asarray, found)
+            return weights, coefficients[:, -1], linear[:, :held] + coefficients[:, -1:]
 
-        def build() -> View:
-            (held, start), view = self._views.get("dual", ((0, 0), None))
-            narrower, start = (
-                (view.form[0], start) if view and held == rows and start < width else (None, 0)
-            )
-            form = _widen(self.features, narrower, self._each(start), self._each(width), rows=rows)
-            return View(form, recover)
-
-        return self._kept("dual", (rows, width), build)
+        return View(Dual(*self.grams(rows, width), self.row_energy(width)), recover)
 
     def rotated(self, rows: int, width: int) -> View:
         """The slowest form, but the one that no rank or conditioning can hurt."""
         shape = self.held_rows(rows), self.held_columns(width)
 
         def build() -> View:
-            counts = (self._each(n) for n in (rows, width, self.fit_intercept))
+            counts = (self.each(n) for n in (rows, width, self.fit_intercept))
             form, basis, mean = _rotate(self.features, *counts, shape=shape)
 
-            def recover(coefficients: Array) -> tuple[Array, Array]:
-                weights, prediction = map(
-                    np.asarray, _from_rotated(self.features, basis, coefficients)
-                )
+            def recover(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+                found = _from_rotated(self.features, basis, coefficients[:, :-1])
+                weights, linear = map(np.asarray, found)
                 intercept = coefficients[:, -1] - np.vecdot(
                     np.asarray(mean), weights[:, : shape[1]]
                 )
-                return np.column_stack([weights, intercept]), prediction[:, : shape[0]] + intercept[
-                    :, None
-                ]
+                return weights, intercept, linear[:, : shape[0]] + intercept[:, None]
 
             return View(form, recover)
 
-        return self._kept("rotated", (rows, width), build)
+        return self._keep("rotated", (rows, width), build)

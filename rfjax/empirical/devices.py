@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache, partial, wraps
 from threading import Event
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
+
+from rfjax.numerics.arrays import Array
 
 T = TypeVar("T")
 
@@ -30,18 +32,24 @@ def on_cpu() -> bool:
 
 
 @cache
-def _sharding(stack: int) -> NamedSharding:
+def _sharding(stack: int) -> NamedSharding | None:
+    """How a stack is split over this host's devices, unless it stays on the first."""
     devices = jax.local_devices()[: math.gcd(stack, jax.local_device_count())]
+    if len(devices) == 1:
+        return None
     return NamedSharding(Mesh(np.array(devices), ("trials",)), PartitionSpec("trials"))
 
 
-def put(stack: np.ndarray) -> jax.Array:
+def put(stack: Array) -> jax.Array:
     """Move a stack to the devices once, for many calls to share."""
     return jax.device_put(stack, _sharding(len(stack)))
 
 
-def per_trial(function: Callable[..., T]) -> Callable[..., T]:
-    """Compile `function` for arguments stacked on a leading axis. Keywords are static."""
+def per_trial(function: Callable[..., T], reuse: tuple[int, ...] = ()) -> Callable[..., T]:
+    """Compile `function` for arguments stacked on a leading axis. Keywords are static.
+
+    Its results overwrite the arguments at the positions `reuse`.
+    """
 
     @cache
     def compiled(stack: int, **options: Any) -> Callable[..., T]:
@@ -54,12 +62,14 @@ def per_trial(function: Callable[..., T]) -> Callable[..., T]:
                 return jax.vmap(one)(*arguments)
 
         on_device.__name__ = function.__name__
-        sharding = _sharding(stack)
-        spec = sharding.spec
-        sharded = jax.shard_map(
-            on_device, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False
+        jit = partial(jax.jit, donate_argnums=reuse)
+        if (sharding := _sharding(stack)) is None:
+            return jit(on_device)
+        mesh, spec = sharding.mesh, sharding.spec
+        sharded = jit(
+            jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         )
-        return jax.jit(sharded, in_shardings=sharding, out_shardings=sharding)
+        return lambda *arguments: sharded(*jax.device_put(arguments, sharding))
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> T:
@@ -104,6 +114,12 @@ def stack_size(count: int, trial_bytes: float) -> int:
 
 def _divides(devices: int) -> bool:
     return jax.local_device_count() % devices == 0
+
+
+def check(stop: Event) -> None:
+    """End a job whose caller has been interrupted."""
+    if stop.is_set():
+        raise CancelledError
 
 
 @cache

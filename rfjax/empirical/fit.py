@@ -3,16 +3,18 @@
 import dataclasses
 import math
 import warnings
+from operator import itemgetter
 from threading import Event
 from typing import Any
 
 import jax
 import numpy as np
 
+from rfjax.empirical.attempts import Objective
 from rfjax.empirical.design import Design, padded, working_bytes
-from rfjax.empirical.devices import put, require_memory, run_jobs, stack_size
+from rfjax.empirical.devices import on_cpu, put, require_memory, run_jobs, stack_size
 from rfjax.empirical.labels import as_data, as_signs
-from rfjax.empirical.solver import Objective, solve
+from rfjax.empirical.solver import solve
 from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, common_shape
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
@@ -88,7 +90,7 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     fit_intercept = as_flag("fit_intercept", fit_intercept)
     if len(size := getattr(X, "shape", ())) >= 2:  # before any copy is made
         require_memory(working_bytes(*size[-2:]), f"a fit to X of shape {size}", "Use less data.")
-    X = as_data("X", X)
+    X = as_data("X", X, keep_on_device=not on_cpu())
     if X.ndim < 2 or 0 in X.shape[-2:]:
         raise ValueError(f"X must have shape (..., samples, features), got {X.shape}")
     rows, width = X.shape[-2:]
@@ -102,40 +104,34 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
 
     batches = {"X": X.shape[:-2], "y": y.shape[:-1], "ridge": ridge.shape, "loss": kernel.shape}
     shape = common_shape(list(batches.items()))
-    count = math.prod(shape)
+    if not (count := math.prod(shape)):
+        return Fit(np.empty((*shape, width)), *np.empty((3, *shape)), np.empty(shape, np.int32))  # type: ignore[call-arg]
     matrix, target, penalty, parameters = (_positions(batch, shape) for batch in batches.values())
     X, y, ridge = X.reshape(-1, rows, width), y.reshape(-1, rows), ridge.ravel()[penalty]
-    kernel = kernel.ravel()
+    kernel = jax.tree.map(np.asarray, kernel.ravel())
     weights, (intercept, mean_loss, gap) = np.empty((count, width)), np.empty((3, count))
     status = np.empty(count, np.int32)
 
-    # A row of `fits` shares a matrix, and runs from the easiest ridge to the hardest.
-    fits = (
-        np.lexsort((-ridge, target, matrix)).reshape(len(X), -1) if count else np.zeros((0, 0), int)
-    )
+    # A row of `fits` shares a matrix. Within it, a path shares all but its falling ridges.
+    fits = np.lexsort((-ridge, parameters, target, matrix)).reshape(len(X), -1)
+    paths = math.prod(np.broadcast_shapes(batches["X"], batches["y"], batches["loss"])) // len(X)
     held = padded(rows), padded(width)
-    stack = stack_size(max(len(fits), 1), working_bytes(*held))
+    margins = [(0, 0), (0, held[0] - rows), (0, held[1] - width)]
+    stack = stack_size(len(fits), working_bytes(*held))
 
     def work(first: int, stop: Event) -> None:
         chosen = np.minimum(first + np.arange(stack), len(fits) - 1)
         matrices = X[first : first + stack]
         if matrices.shape != (stack, *held):
-            matrices = np.zeros((stack, *held))
-            matrices[:, :rows, :width] = X[chosen]
-        design, solution, last = Design(put(matrices), rows, fit_intercept), None, None
-        for index in fits[chosen].T:
-            own = jax.tree.map(lambda x: np.asarray(x)[parameters[index]], kernel)  # noqa: B023
-            objective = Objective(
-                own, y[target[index]], task == "classification", ridge[index], width
-            )
-            guess = solution if np.array_equal(target[index], last) else None
-            solution, last = solve(design, objective, guess, stop), target[index]
-            weights[index], intercept[index] = solution.weights[:, :width], solution.intercept
-            mean_loss[index], gap[index], status[index] = (
-                solution.loss,
-                solution.gap,
-                solution.status,
-            )
+            matrices = X.__array_namespace__().pad(X[chosen], margins)
+        design = Design(put(matrices), rows, [width], fit_intercept)
+        for path in np.split(fits[chosen].T, paths):
+            own = jax.tree.map(itemgetter(parameters[path[0]]), kernel)
+            objective = Objective(own, y[target[path[0]]], task == "classification", width)
+            solutions = solve(design, objective, ridge[path], None, stop)
+            for index, solution in zip(path, solutions, strict=True):
+                weights[index], intercept[index] = solution.weights[:, :width], solution.intercept
+                mean_loss[index], gap[index], status[index] = solution[-3:]
 
     run_jobs(work, range(0, len(fits), stack), stack * working_bytes(*held))
     _warn_of_failures(status.reshape(shape))

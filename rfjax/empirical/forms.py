@@ -4,96 +4,31 @@ Both forms minimise Σ loss + (penalty/2)‖w‖², and neither knows the loss: 
 and curvature D at each row. Their coefficients end with the intercept.
 """
 
-from collections.abc import Callable
-from enum import IntEnum
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
+from rfjax.empirical.linear import (
+    Method,
+    cholesky_solve,
+    conjugate_gradients,
+    gram,
+    on_curved_rows,
+    single,
+)
 from rfjax.numerics.arrays import Array
 
-SINGLE = jnp.float32
-
-
-class Method(IntEnum):
-    """Ways to solve a Newton system, from the cheapest to the surest."""
-
-    CONJUGATE_GRADIENTS = 0
-    SINGLE_CHOLESKY = 1
-    DOUBLE_CHOLESKY = 2
+# The relative accuracy to which a Newton system is solved in single precision.
+_FORCING = 0.03
 
 
 class Model(NamedTuple):
-    """What one Newton step minimises, and to what relative accuracy."""
+    """What one Newton step minimises."""
 
     slope: Array
     curvature: Array
     penalty: Array
     has_intercept: Array
-    accuracy: Array
-
-
-def gram(rows: Array) -> Array:
-    """rows·rowsᵀ. The barrier keeps this layout, in which a CPU is twice as fast."""
-    rows = lax.optimization_barrier(rows)
-    return rows @ rows.T
-
-
-def cholesky_solve(matrix: Array, right: Array) -> Array:
-    factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    solution = right.astype(matrix.dtype)[:, None]
-    for transpose in (False, True):
-        solution = lax.linalg.triangular_solve(
-            factor, solution, left_side=True, lower=True, transpose_a=transpose
-        )
-    return solution[:, 0].astype(float)
-
-
-class System(NamedTuple):
-    """The positive definite system `matrix(dtype)` x = `right`."""
-
-    matrix: Callable[[type], Array]
-    times: Callable[[Array], Array]  # the product with a vector, in single precision
-    diagonal: Callable[[], Array]
-    right: Array
-    # Whether x, with this residual and preconditioned residual, is close enough.
-    solved: Callable[[Array, Array, Array], Array]
-
-    def solve(self, method: Method) -> tuple[Array, Array]:
-        """The solution, and whether the method was good enough."""
-        if method == Method.DOUBLE_CHOLESKY:
-            return cholesky_solve(self.matrix(float), self.right), jnp.array(True)
-        if method == Method.SINGLE_CHOLESKY:
-            size = jnp.abs(self.right).max() + 1e-300
-            x = size * cholesky_solve(self.matrix(SINGLE), self.right / size)
-            residual = self.right - self.times(x)
-            return x, self.solved(x, residual, residual / self.diagonal())
-        return self._conjugate_gradients()
-
-    def _conjugate_gradients(self) -> tuple[Array, Array]:
-        """Give up at the cost of about one factorisation."""
-        diagonal = self.diagonal()
-
-        def step(state: tuple) -> tuple:
-            x, residual, direction, _, count = state
-            image, energy = self.times(direction), residual @ (residual / diagonal)
-            length = energy / (direction @ image + 1e-300)
-            x, residual = x + length * direction, residual - length * image
-            scaled = residual / diagonal
-            direction = scaled + (residual @ scaled) / (energy + 1e-300) * direction
-            return x, residual, direction, self.solved(x, residual, scaled), count + 1
-
-        start = (jnp.zeros_like(self.right), self.right, self.right / diagonal, False, 0)
-        budget = len(self.right) // 12 + 5
-        x, _, _, solved, _ = lax.while_loop(lambda s: ~s[3] & (s[4] < budget), step, start)
-        return x, solved
-
-
-def _in_single(product: Callable[[Array], Array], vector: Array) -> Array:
-    """A linear `product` in single precision, on a vector of any scale."""
-    size = jnp.abs(vector).max() + 1e-300
-    return size * product((vector / size).astype(SINGLE)).astype(float)
 
 
 class Primal(NamedTuple):
@@ -103,10 +38,6 @@ class Primal(NamedTuple):
     single: Array
     energy: Array
 
-    @classmethod
-    def of(cls, features: Array) -> "Primal":
-        return cls(features, features.astype(SINGLE), (features**2).sum(0))
-
     def predict(self, coefficients: Array) -> Array:
         return self.features @ coefficients[:-1] + coefficients[-1]
 
@@ -114,52 +45,53 @@ class Primal(NamedTuple):
         """The inner product of the weights behind two sets of coefficients."""
         return first[:-1] @ second[:-1]
 
-    def stationarity(
-        self, coefficients: Array, slope: Array, penalty: Array
-    ) -> tuple[Array, Array]:
-        """‖penalty·w + Xᵀg‖², and the largest cosine between g and a column."""
+    def stationarity(self, coefficients: Array, slope: Array, penalty: Array) -> list[Array]:
+        """‖penalty·w + Xᵀg‖², and the sum over the columns x of (x·g)²/‖x‖²."""
         pull = slope @ self.features
         gradient = penalty * coefficients[:-1] + pull
-        cosines = jnp.abs(pull) / jnp.sqrt(self.energy * (slope @ slope) + 1e-300)
-        return gradient @ gradient, cosines.max()
+        return [gradient @ gradient, pull @ (pull / (self.energy + 1e-300))]
 
     def has_full_rank(self, present: Array, one: Array) -> Array:
         """Whether the columns, and the intercept's, are far from dependent on the given rows."""
-        columns = jnp.vstack([self.features.T, jnp.full(len(present), one)]) * present
-        matrix = gram(columns) + jnp.diag(jnp.append(self.energy == 0, 1 - one))
-        pivots = jnp.diag(jnp.linalg.cholesky(matrix)) ** 2
-        return (pivots > 1e-6 * jnp.diag(matrix)).all()
+        matrix = _hessian(self.features, present, one, jnp.append(self.energy == 0, 1 - one))
+        return (jnp.diag(jnp.linalg.cholesky(matrix)) ** 2 > 1e-6 * jnp.diag(matrix)).all()
 
     def newton(self, coefficients: Array, model: Model, method: Method) -> tuple[Array, Array]:
-        """Solve (penalty + XᵀDX) δ = −gradient, with a last column of ones for the intercept."""
-        slope, curvature, penalty, one, accuracy = model
-        gradient = jnp.append(
-            penalty * coefficients[:-1] + slope @ self.features, one * slope.sum()
-        )
-        damping = jnp.where(
-            curvature.sum() > 0, 0.0, len(slope) * penalty / (self.energy.sum() + 1e-300)
-        )
-        # Columns that are not there get a 1, which leaves their coefficients at 0.
-        shift = jnp.append(jnp.where(self.energy > 0, penalty, 1.0), 1 - one + one * damping)
+        """Solve (penalty + XᵀDX) δ = −gradient, and say whether `method` was good enough."""
+        slope, curvature, penalty, one = model
+        root, total = jnp.sqrt(curvature), curvature.sum()
+        right = -jnp.append(penalty * coefficients[:-1] + slope @ self.features, one * slope.sum())
+        # A coefficient on which nothing depends gets a curvature of 1, and so stays put.
+        shift = jnp.append(jnp.where(self.energy > 0, penalty, 1.0), one * total == 0)
 
-        def matrix(dtype: type) -> Array:
-            features = self.single if dtype is SINGLE else self.features
-            columns = jnp.vstack([features.T, jnp.full(len(slope), one, dtype)])
-            hessian = gram(columns * jnp.sqrt(curvature).astype(dtype))
-            return hessian + jnp.diag(shift.astype(dtype))
+        if method == Method.DOUBLE:
+            return cholesky_solve(_hessian(self.features, root, one, shift), right), True
+        if method == Method.SPARSE:
+            hessian = on_curved_rows(
+                lambda rows: _hessian(self.features[rows], root[rows], one, shift), curvature
+            )
+            return cholesky_solve(hessian, right), True
+        if method == Method.SINGLE:
+            hessian = _hessian(self.single, single(root), single(one), single(shift))
+            step = cholesky_solve(hessian, right)
+            # The curvature along the step shows whether rounding has spoilt the factor.
+            image = self.predict(step)
+            error = image @ (curvature * image) + step @ (shift * step) - step @ right
+            return step, jnp.abs(error) <= 0.05 * (step @ right)
 
         def times(step: Array) -> Array:
-            pulls = curvature * (_in_single(lambda x: self.single @ x, step[:-1]) + one * step[-1])
-            pulled = _in_single(lambda x: x @ self.single, pulls)
-            return shift * step + jnp.append(pulled, one * pulls.sum())
+            pulls = curvature * (self.single @ single(step[:-1]) + one * step[-1])
+            return shift * step + jnp.append(single(pulls) @ self.single, one * pulls.sum())
 
-        def diagonal() -> Array:
-            return shift + jnp.append(self.energy * curvature.mean(), one * curvature.sum())
+        diagonal = shift + jnp.append(self.energy * total / len(slope), one * total)
+        goal = _FORCING**2 * (right @ (right / diagonal))
+        return conjugate_gradients(times, right, diagonal, lambda _, r: r @ (r / diagonal) <= goal)
 
-        def solved(step: Array, residual: Array, scaled: Array) -> Array:
-            return residual @ scaled <= accuracy**2 * (gradient @ (gradient / diagonal()))
 
-        return System(matrix, times, diagonal, -gradient, solved).solve(method)
+def _hessian(features: Array, root: Array, one: Array, shift: Array) -> Array:
+    """XᵀDX + diag(shift) for √D = `root`, where X ends with a column of `one`."""
+    columns = jnp.vstack([features.T * root, one * root])
+    return gram(columns) + shift * jnp.eye(len(shift), dtype=features.dtype)
 
 
 class Dual(NamedTuple):
@@ -167,10 +99,7 @@ class Dual(NamedTuple):
 
     gram: Array
     single: Array
-
-    @classmethod
-    def of(cls, gram: Array) -> "Dual":
-        return cls(gram, gram.astype(SINGLE))
+    energy: Array  # the mean squared norm of a row
 
     def predict(self, coefficients: Array) -> Array:
         return self.gram @ coefficients[:-1] + coefficients[-1]
@@ -179,49 +108,60 @@ class Dual(NamedTuple):
         """The inner product of the weights behind two sets of coefficients."""
         return first[:-1] @ (second_prediction - second[-1])
 
-    def stationarity(
-        self, coefficients: Array, slope: Array, penalty: Array
-    ) -> tuple[Array, Array]:
-        """‖penalty·w + Xᵀg‖². This form sees no columns, so it claims the worst cosine."""
+    def stationarity(self, coefficients: Array, slope: Array, penalty: Array) -> list[Array]:
+        """‖penalty·w + Xᵀg‖². This form sees no columns, so it claims the worst of them."""
         residual = penalty * coefficients[:-1] + slope
-        return jnp.abs(residual @ (self.gram @ residual)), jnp.ones(())
+        return [jnp.abs(residual @ (self.gram @ residual)), jnp.inf]
 
     def newton(self, coefficients: Array, model: Model, method: Method) -> tuple[Array, Array]:
         """Solve penalty·(a + δa) + g + D(Kδa + δb) = 0, made symmetric by δa = plain + √D·x."""
-        slope, curvature, penalty, one, accuracy = model
-        a, root, norms = coefficients[:-1], jnp.sqrt(curvature), jnp.diag(self.gram)
-        residual = penalty * a + slope
-        total = curvature.sum()
+        slope, curvature, penalty, one = model
+        a, root, total = coefficients[:-1], jnp.sqrt(curvature), curvature.sum()
+        exact = method >= Method.DOUBLE
+
+        def gram_times(vector: Array) -> Array:
+            return self.gram @ vector if exact else self.single @ single(vector)
+
         # The intercept's step is lightly damped, which makes it a term of rank one in K.
-        lift = one * (10 * norms.mean() + jnp.where(total > 0, 1e4 * penalty / total, 0.0))
+        lift = one * (10 * self.energy + jnp.where(total > 0, 1e4 * penalty / total, 0.0))
         # Rows without curvature decouple. Treating all rows so would cancel at a small penalty.
-        curved = curvature * (norms + lift) > 1e-3 * penalty
+        residual = penalty * a + slope
+        curved = curvature * (self.energy + lift) > 1e-3 * penalty
         plain = jnp.where(curved, 0.0, -residual / penalty)
-        moved = self.gram @ plain + lift * (a + plain).sum()
+        moved = gram_times(plain) + lift * (a + plain).sum()
         right = -jnp.where(curved, residual / root, 0.0) - root * moved
 
-        def matrix(dtype: type) -> Array:
-            gram = self.single if dtype is SINGLE else self.gram
-            scale = (root / jnp.sqrt(penalty)).astype(dtype)
-            return scale[:, None] * (gram + lift.astype(dtype)) * scale + jnp.eye(
-                len(a), dtype=dtype
-            )
+        def solve(gram: Array, root: Array, right: Array) -> Array:
+            root, ridge, ones = (x.astype(gram.dtype) for x in (root, penalty, lift))
+            eye = jnp.eye(len(gram), dtype=gram.dtype)
+            return cholesky_solve(root[:, None] * (gram + ones) * root + ridge * eye, right)
+
+        def solve_on(rows: Array) -> Array:
+            x = solve(self.gram[rows][:, rows], root[rows], right[rows])
+            return jnp.zeros_like(right).at[rows].set(x, unique_indices=True)
 
         def times(x: Array) -> Array:
-            pulled = _in_single(lambda x: self.single @ x, root * x) + lift * (root @ x)
-            return x + root * pulled / penalty
+            return penalty * x + root * (gram_times(root * x) + lift * (root @ x))
 
-        # The step's error, in the Hessian's norm, is at most the residual of this system.
-        gradient = _in_single(lambda x: self.single @ x, residual) + one * lift * slope.sum()
+        if exact:
+            sparse, good = method == Method.SPARSE, True
+            x = on_curved_rows(solve_on, curvature) if sparse else solve(self.gram, root, right)
+        else:
+            # The step's squared error, in the Hessian's norm, is at most that of this system's
+            # residual. It should be small beside the decrement, which is affine in x.
+            pull = lift * slope.sum()
+            gradient = gram_times(residual) + pull
+            constant, linear = gradient @ plain + pull * a.sum(), root * gradient
 
-        def solved(x: Array, left: Array, _: Array) -> Array:
-            decrement = -gradient @ (plain + root * x) - lift * slope.sum() * a.sum()
-            return penalty**2 * (left @ left) <= accuracy**2 * decrement
+            def solved(x: Array, left: Array) -> Array:
+                return left @ left <= -(_FORCING**2) * (constant + linear @ x)
 
-        system = System(
-            matrix, times, lambda: 1 + curvature * norms / penalty, right / penalty, solved
-        )
-        x, good = system.solve(method)
+            if method == Method.SINGLE:
+                x = solve(self.single, root, right)
+                good = solved(x, (right - times(x)) / 3)
+            else:
+                diagonal = 1 + curvature * self.energy / penalty
+                x, good = conjugate_gradients(times, right, diagonal, solved)
         step = plain + root * x
         return jnp.append(step, lift * (a + step).sum()), good
 

@@ -2,13 +2,26 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from rfjax.model.checks import brief
+from rfjax.numerics.arrays import Array
+
+# Squares of sums of squares of the data must neither overflow nor underflow.
+_SIZES = 1e-60, 1e60
 
 
-def as_data(name: str, value: Any) -> np.ndarray:
+def _of_usable_size(array: Array) -> bool:
+    largest = np.maximum(array.max(initial=0.0), -array.min(initial=0.0))
+    return bool(largest == 0 or _SIZES[0] <= largest <= _SIZES[1])
+
+
+def as_data(name: str, value: Any, keep_on_device: bool = False) -> Array:
     """`value` as finite float64 numbers, without a copy where it is those already."""
+    on_device = keep_on_device and isinstance(value, jax.Array) and value.dtype.kind != "c"
+    if on_device and _of_usable_size(value := value.astype(float)):
+        return value
     if hasattr(value, "toarray"):
         value = value.toarray()
     try:
@@ -20,13 +33,18 @@ def as_data(name: str, value: Any) -> np.ndarray:
         raise TypeError(
             f"{name} must be a rectangular array of real numbers, {_culprit(value)}"
         ) from None
+    if _of_usable_size(array):
+        return array
     if not np.isfinite(array).all():
         index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
         place = f"index {index[0] if len(index) == 1 else index}"
         if hasattr(value, "columns"):
             place = f"row {index[0]} of column {value.columns[index[1]]!r}"
         raise ValueError(f"{name} must be finite, got {array[index]:g} at {place}")
-    return array
+    raise ValueError(
+        f"{name} must have its largest magnitude between {_SIZES[0]:g} and {_SIZES[1]:g}, got "
+        f"{np.abs(array).max():g}; rescale it"
+    )
 
 
 def _has_text(array: np.ndarray) -> bool:

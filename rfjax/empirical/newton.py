@@ -1,11 +1,10 @@
-"""Minimise Σ loss + (penalty/2)‖w‖² by Newton's method, and certify the result.
+"""Minimise Σ loss + (penalty/2)‖w‖² by Newton's method.
 
 A loss with kinks is handled by the method of multipliers: Newton's method then runs on its Moreau
-envelope, whose centre moves and whose step v shrinks. The loop runs on the host, around steps that
-see either the loss or the matrix but never both, so a new width compiles no loss again.
+envelope, whose centre moves and whose step v shrinks. The loop runs on the host, around compiled
+steps that see either the loss or the matrix but never both, so a new width compiles no loss again.
 """
 
-from concurrent.futures import CancelledError
 from threading import Event
 from typing import NamedTuple
 
@@ -13,114 +12,106 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rfjax.empirical.devices import per_trial
-from rfjax.empirical.forms import Form, Method, Model
+from rfjax.empirical.certificate import Certificate, certify
+from rfjax.empirical.devices import check, per_trial
+from rfjax.empirical.forms import Form, Model
+from rfjax.empirical.linear import Method
 from rfjax.empirical.steps import Rows, Step, Task, advance, begin
 from rfjax.numerics.arrays import Array
 
-# Iteration goes on to this gap where it can, so that the weights are accurate too.
-AIM = 1e-12
-# An interpolation problem is infeasible once its multipliers are this orthogonal to every column.
-FARKAS = 1e-7
+# Constraints cannot be met once their multipliers are this orthogonal to every column (Farkas).
+_INFEASIBLE = 1e-7
+_MOST_FAILED_STEPS = 6
 
 
-class Progress(NamedTuple):
-    """An iterate with its certificate. `control` is all that the host reads between steps."""
+class Plan(NamedTuple):
+    """How to solve a stack of fits. Without `smoothing`, steps are taken on the loss itself."""
 
-    coefficients: Array
-    squared_norm: Array
-    gap: Array
-    infeasible: Array
-    active: Array
-    control: Array
+    penalty: np.ndarray
+    smoothing: np.ndarray | None
+    method: Method
+    steps: int
+
+
+class Outcome(NamedTuple):
+    """Where Newton's method ended."""
+
+    coefficients: np.ndarray
+    rows: Rows
+    certificate: Certificate
+    last_change: np.ndarray  # in the coefficients
 
 
 @per_trial
 def _direction(
-    form: Form, task: Task, rows: Rows, progress: Progress, *, method: Method
-) -> tuple[Array, Step]:
-    coefficients = progress.coefficients
-
-    def solve() -> tuple[Array, Step]:
-        model = Model(*rows.model, task.penalty, task.has_intercept, task.accuracy)
+    form: Form, model: Model, coefficients: Array, active: Array, *, method: Method
+) -> tuple[Array, Step, Array]:
+    def solve() -> tuple[Array, Step, Array]:
         change, good = form.newton(coefficients, model, method)
         prediction = form.predict(change)
-        linear, square = (form.inner(c, change, prediction) for c in (coefficients, change))
-        return change, Step(prediction, task.penalty * linear, task.penalty * square, good)
+        inner = jnp.stack([form.inner(c, change, prediction) for c in (coefficients, change)])
+        return change, Step(prediction, model.penalty * inner), good
 
-    idle = jnp.zeros_like(coefficients), Step(jnp.zeros_like(rows.prediction), 0.0, 0.0, True)
-    return lax.cond(progress.active, solve, lambda: idle)
+    idle = jnp.zeros_like(coefficients), Step(jnp.zeros_like(model.slope), jnp.zeros(2)), True
+    return lax.cond(active, solve, lambda: idle)
 
 
 @per_trial
-def _certify(
-    form: Form, task: Task, rows: Rows, progress: Progress, change: Array, good: Array
-) -> Progress:
-    """Take the step, and bound the distance from the optimum by the dual point g."""
-    moves = progress.active & (rows.length > 0)
-    coefficients = progress.coefficients + jnp.where(moves, rows.length * change, 0.0)
-    slope, penalty = rows.slope * task.scale, task.penalty
-    squared_norm = jnp.abs(form.inner(coefficients, coefficients, rows.prediction))
-    gradient, cosine = form.stationarity(coefficients, slope, penalty)
-    objective = jnp.abs(rows.score.loss + penalty * squared_norm / 2) + 1e-300
-
-    inner_gap = jnp.where(penalty > 0, gradient / (2 * penalty), 0.0)
-    linear_gap = jnp.where(penalty > 0, coefficients[-1] * slope.sum(), slope @ rows.prediction)
-    imbalance = task.has_intercept * jnp.abs(slope.sum()) / (jnp.abs(slope).sum() + 1e-300)
-    violation = jnp.maximum(imbalance, jnp.where(penalty > 0, 0.0, cosine))
-    duality = (rows.score.excess + inner_gap) / objective
-    gap = jnp.maximum(duality + jnp.abs(linear_gap) / objective, violation)
-    gap = jnp.maximum(gap, rows.score.infeasibility)
-
-    accurate = (duality <= AIM) & (gap <= 0.1 * task.tolerance)
-    stalled = (gap <= task.tolerance) & (gap > 0.5 * progress.gap)
-    infeasible = (rows.score.infeasibility > task.tolerance) & (cosine + imbalance < FARKAS)
-    stuck = rows.failures >= 6
-    active = progress.active & ~(accurate | stalled | infeasible | stuck)
-    return Progress(
-        coefficients, squared_norm, gap, infeasible, active, jnp.stack([active, active & ~good])
-    )
+def _move(
+    form: Form,
+    coefficients: Array,
+    change: Array,
+    length: Array,
+    prediction: Array,
+    slope: Array,
+    scale: Array,
+    penalty: Array,
+) -> tuple[Array, Array]:
+    """The coefficients after a step, and their `Products`."""
+    coefficients += jnp.where(length > 0, length * change, 0.0)
+    squared_norm = jnp.abs(form.inner(coefficients, coefficients, prediction))
+    stationarity = form.stationarity(coefficients, scale * slope, penalty)
+    return coefficients, jnp.array([squared_norm, coefficients[-1], *stationarity])
 
 
 def minimise(
     form: Form,
     task: Task,
+    plan: Plan,
+    has_intercept: bool,
+    tolerance: float,
     wanted: np.ndarray,
-    guess: tuple[Array, Array] | None,
-    *,
-    smooth: bool,
-    method: Method,
-    steps: int,
+    guess: tuple[np.ndarray, np.ndarray] | None,
     stop: Event,
-) -> tuple[Progress, Rows]:
+) -> Outcome:
     """Solve the `wanted` fits of a stack. `guess` is a similar fit's predictions and slopes."""
-    stack, size = len(wanted), form[0].shape[-1] + 1
-    zero = np.zeros(stack)
-    progress = Progress(
-        np.zeros((stack, size)), zero, zero + np.inf, ~wanted, wanted, np.ones((stack, 2), bool)
-    )
-    task, rows = begin(task, guess or (np.zeros(task.scale.shape),) * 2, smooth=smooth)
+    penalty, smoothing, method, steps = plan
+    ones, direct = np.ones(len(wanted)), smoothing is None
+    near, multiplier = guess or np.zeros((2, *task.scale.shape))
+    rows = begin(task, near, multiplier, 0 * ones if direct else smoothing, penalty, direct)
+    coefficients = last_change = np.zeros((len(wanted), form[0].shape[-1] + 1))
+    active, gap, failures = wanted, np.inf * ones, 0 * ones
+    constants = penalty, has_intercept * ones
+
     for _ in range(steps):
-        if stop.is_set():
-            raise CancelledError
-        change, step = _direction(form, task, rows, progress, method=method)
-        rows = advance(task, rows, step, progress.active, smooth=smooth)
-        progress = _certify(form, task, rows, progress, change, step.good)
-        active, struggling = np.asarray(progress.control).any(0)
-        if TRACE is not None:
-            TRACE.append(
-                (
-                    int(method),
-                    float(progress.gap[0]),
-                    float(rows.length[0]),
-                    float(rows.smoothing[0]),
-                    float(rows.damping[0]),
-                )
-            )
-        if not active:
+        check(stop)
+        model = Model(*rows.model, *constants)
+        change, step, good = _direction(form, model, coefficients, active, method=method)
+        rows = advance(task, rows, step, active, direct=direct)
+        moved = rows.length, rows.prediction, rows.slope, task.scale, penalty
+        coefficients, products = _move(form, coefficients, change, *moved)
+        certificate = certify(rows.totals, products, penalty, has_intercept)
+
+        previous, gap = gap, certificate.gap
+        failures = (failures + 1) * (np.asarray(rows.length) == 0)
+        last_change = np.where(active[:, None], change, last_change)
+        # Going on past the promised gap, where rounding allows, makes the weights accurate too.
+        accurate = (certificate.quadratic <= 0.01 * tolerance) & (gap <= 0.1 * tolerance)
+        stalled = (np.maximum(gap, previous) <= tolerance) & (gap > 0.5 * previous)
+        infeasible = (certificate.infeasibility > tolerance) & (certificate.alignment < _INFEASIBLE)
+        active = active & ~(accurate | stalled | infeasible) & (failures < _MOST_FAILED_STEPS)
+        if not active.any():
             break
-        method = Method(method + 1) if struggling else method
-    return progress, rows
-
-
-TRACE = None
+        if (active & ~np.asarray(good)).any():
+            method = Method(method + 1)
+    return Outcome(np.asarray(coefficients), rows, certificate, last_change)

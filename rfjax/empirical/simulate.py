@@ -1,5 +1,6 @@
 """`simulate`: draw data for every point and trial, solve each fit, and measure it."""
 
+import itertools
 import math
 import sys
 import warnings
@@ -13,11 +14,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rfjax.empirical.design import Design, padded, working_bytes
+from rfjax.empirical.attempts import Objective, Solution
+from rfjax.empirical.design import Design, padded, power_of_two, working_bytes
 from rfjax.empirical.devices import repeat, require_memory, run_jobs, stack_size
 from rfjax.empirical.rows import RealRows
 from rfjax.empirical.simulation import Simulation
-from rfjax.empirical.solver import Objective, Solution, solve
+from rfjax.empirical.solver import solve
 from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint, wrong_sign
 from rfjax.model.checks import as_count, as_name, brief
 from rfjax.model.data import DataTeacher
@@ -32,6 +34,7 @@ FIELDS = (
 )
 # This many fits of a trial keep their weights until they are tested together.
 _TESTED_TOGETHER = 512
+_BAR_DELAY = 2  # seconds
 
 
 class _Point(NamedTuple):
@@ -40,7 +43,8 @@ class _Point(NamedTuple):
     rows: int
     width: int
     teacher: Hashable
-    strength: float  # minus the ridge, so that the easiest fit comes first
+    loss: int
+    weakness: float  # minus the ridge, so that the easiest fit comes first
     place: int
     problem: Problem
     kernel: Kernel
@@ -127,7 +131,13 @@ def _families(problem: Problem, source: Source) -> list[list[_Point]]:
     prepared = problem.unchecked(teacher=problem.teacher.prepared())
     for place, index in enumerate(np.ndindex(shape)):
         point = prepared[index]
-        order = *source.size(point), fingerprint(point.teacher), -float(point.ridge), place
+        order = (
+            *source.size(point),
+            fingerprint(point.teacher),
+            kernel_at[place],
+            -float(point.ridge),
+            place,
+        )
         families[source.family(point)].append(_Point(*order, point, own_kernels[kernel_at[place]]))
     return [sorted(family) for family in families.values()]
 
@@ -150,9 +160,14 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
             real = trials[first : first + stack]
             widest = max(family, key=lambda point: point.width)
             # Families of many widths get few shapes between them.
-            shape = largest[0], min(largest[1], max(128, 1 << (widest.width - 1).bit_length()))
+            shape = largest[0], min(largest[1], power_of_two(widest.width, 256))
             draw = source.draw(widest.problem, [*real, *[real[-1]] * (stack - len(real))], shape)
-            design = Design(draw.features, family[-1].rows, widest.problem.fit_intercept)
+            design = Design(
+                draw.features,
+                family[-1].rows,
+                [p.width for p in family],
+                widest.problem.fit_intercept,
+            )
             for start in range(0, len(family), _TESTED_TOGETHER):
                 some, solutions = family[start : start + _TESTED_TOGETHER], []
                 for solved in _solve(design, draw, some, stop):
@@ -167,20 +182,21 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
 def _solve(
     design: Design, draw: Draw, points: Sequence[_Point], stop: Event
 ) -> Iterator[tuple[Solution, np.ndarray]]:
-    """Each point's fits with their training errors, each starting from the one before."""
-    solution, data = None, None
-    for point in points:
+    """Each point's fits with their training errors. A path of ridges starts from the last one."""
+    guess, data = None, None
+    for _, group in itertools.groupby(points, lambda p: (p.rows, p.width, p.teacher, p.loss)):
+        point, *_ = path = list(group)
         if data != (data := (point.rows, point.teacher)):
-            labels, solution = draw.labels(point.problem, point.rows), None
+            labels, guess = draw.labels(point.problem, point.rows), None
         classifies = point.problem.teacher.task == "classification"
-        ridge = np.full(design.stack, -point.strength)
-        objective = Objective(
-            repeat(point.kernel, design.stack), labels, classifies, ridge, point.width
-        )
-        solution = solve(design, objective, solution, stop)
-        prediction = solution.prediction[:, : point.rows]
-        error = wrong_sign(labels, prediction) if classifies else (prediction - labels) ** 2
-        yield solution, error.mean(1)
+        objective = Objective(repeat(point.kernel, design.stack), labels, classifies, point.width)
+        ridges = np.array([design.each(-p.weakness) for p in path])
+        solutions = solve(design, objective, ridges, guess, stop)
+        guess = solutions[0]
+        for solution in solutions:
+            prediction = solution.prediction[:, : point.rows]
+            error = wrong_sign(labels, prediction) if classifies else (prediction - labels) ** 2
+            yield solution, error.mean(1)
 
 
 def _measure(
@@ -199,7 +215,7 @@ def _measure(
     fields |= {
         "train_error": train_error,
         "train_loss": train_loss,
-        "objective": train_loss - np.array([p.strength for p in points]) * squared_norm / 2,
+        "objective": train_loss - np.array([p.weakness for p in points]) * squared_norm / 2,
         "correlation": fields["overlap"] / np.where(size > 0, size, 1.0),
         "weight_norm": np.sqrt(squared_norm),
         "gap": gap,
@@ -214,12 +230,12 @@ def _measure(
 
 @contextmanager
 def _progress(fits: int) -> Iterator[Callable[[int], Any]]:
-    """Count solved fits on a bar, which appears after two seconds where someone is watching."""
+    """Count solved fits on a bar, which appears in a long run where someone is watching."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not watched or jax.process_index():
         yield lambda count: None
         return
     with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
         from tqdm.auto import tqdm
-    with tqdm(total=fits, desc="simulating", unit="fit", delay=2, leave=False) as bar:
+    with tqdm(total=fits, desc="simulating", unit="fit", delay=_BAR_DELAY, leave=False) as bar:
         yield bar.update

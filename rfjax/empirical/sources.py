@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rfjax.empirical.design import power_of_two
 from rfjax.empirical.devices import per_trial, put, repeat
 from rfjax.model.activations import evaluate
 from rfjax.model.features import FeatureMap
@@ -15,7 +16,7 @@ from rfjax.model.problem import Problem
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array
 
-_TEST_BLOCK = 2048
+_TEST_BLOCK = 500
 _NOISE_BLOCK = 64
 
 
@@ -190,8 +191,8 @@ class _SyntheticDraw:
         noise = None
         if np.any(maps.noise):
             blocks = range(math.ceil(columns / _NOISE_BLOCK))
-            noise = [_normal(self._streams(1, block), rows, _NOISE_BLOCK) for block in blocks]
-            noise = np.concatenate(noise, -1)[..., :columns]
+            parts = [_normal(self._streams(1, block), rows, _NOISE_BLOCK) for block in blocks]
+            noise = np.concatenate(parts, -1)[..., :columns]
         self.rows = self._inputs([self._streams(2, part) for part in range(4)], rows)
         self.features, self.field = _training_set(self.map, self.rows, noise)
 
@@ -214,7 +215,7 @@ class _SyntheticDraw:
         ]
 
     def test(self, points: Sequence[Problem], weights: np.ndarray, intercepts: np.ndarray) -> Test:
-        count = max(16, 1 << (len(points) - 1).bit_length())  # few sizes, since each compiles
+        count = power_of_two(len(points), 16)
         teachers = [point.teacher for point in points] + [points[0].teacher] * (count - len(points))
         teachers = repeat(jax.tree.map(lambda *leaves: np.stack(leaves), *teachers), len(weights))
         weights, intercepts = _pad(weights, count), _pad(intercepts, count)

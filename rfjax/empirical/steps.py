@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from rfjax.empirical.certificate import Totals
 from rfjax.empirical.devices import per_trial
 from rfjax.model.kernels import Prox
 from rfjax.numerics.arrays import Array
 
 # An argument this close to its prox, relative to its size, differs from it only by rounding.
-ROUNDING = 1e-12
-LEAST_DAMPING = 1e-12
+_ROUNDING = 1e-12
+_LEAST_DAMPING = 1e-12
 
 
 class Constraint(NamedTuple):
@@ -37,162 +38,152 @@ class Task(NamedTuple):
     shift: Array
     present: Array
     reach: Array  # the typical size of the kernel's argument
-    penalty: Array
-    has_intercept: Array
-    smoothing: Array  # the envelope's first step v
-    accuracy: Array  # of each Newton system
-    tolerance: Array  # of the gap
 
     def argument(self, prediction: Array) -> Array:
         return self.scale * prediction - self.shift
 
+    def envelope(self, x: Array, v: Array, direct: bool) -> Prox:
+        """The loss's envelope, or if `direct` the loss itself."""
+        kernel = self.kernel
+        point, *bends = (x, kernel.slope(x), kernel.curvature(x)) if direct else kernel.prox(x, v)
+        return Prox(point, *(jnp.where(self.present, bend, 0.0) for bend in bends))
 
-class Score(NamedTuple):
-    """The total loss, its part of the duality gap, and how far a row is outside the domain."""
+    def totals(self, prediction: Array, point: Array, slope: Array, blur: Array = 0.0) -> Array:
+        """The `Totals`, given a subgradient `slope` of the loss at each `point`.
 
-    loss: Array
-    excess: Array
-    infeasibility: Array
+        `blur` is the rounding error of a prediction, where its terms cancel.
+        """
+        argument = self.argument(prediction)
+        distance = jnp.where(self.present, jnp.abs(argument - point), 0.0)
+        size = self.reach + jnp.abs(argument) + jnp.abs(self.shift)
+        argument = jnp.where(distance <= _ROUNDING * size + blur, point, argument)
+        value, at_point = (
+            jnp.where(self.present, self.kernel.value(z), 0.0) for z in (argument, point)
+        )
+        outside = (value == jnp.inf) & (distance > 0)
+        value, pull = jnp.where(outside, at_point, value), self.scale * slope
+        terms = Totals(
+            loss=value,
+            # Since loss*(g) = g·point − loss(point), the gap needs no conjugate.
+            excess=jnp.abs(value - at_point - slope * (argument - point)),
+            outside=jnp.where(outside, distance / self.reach, 0.0) ** 2,
+            pull=pull,
+            size=jnp.abs(pull),
+            energy=pull**2,
+            work=pull * prediction,
+        )
+        return jnp.stack(terms) @ jnp.ones(len(pull))
 
 
 class Step(NamedTuple):
     """A direction's predictions, and the penalty's first two derivatives along it."""
 
     prediction: Array
-    linear: Array
-    square: Array
-    good: Array
+    penalty: Array
 
 
 class Rows(NamedTuple):
-    """The state of the rows. `slope` is a subgradient at `point`, and so a dual point."""
+    """The state of the rows."""
 
     prediction: Array
+    # The prox of each row, and the loss's subgradient there: the certificate's dual point.
     point: Array
     slope: Array
-    score: Score
-    model: tuple[Array, Array]  # slope and curvature in the prediction, for the next step
-    descent: Array  # the true slope there, which differs only at a warm start
-    multiplier: Array
-    smoothing: Array
-    age: Array  # steps since the multipliers moved
-    damping: Array
+    totals: Array
     length: Array  # of the last step
-    change: Array  # what a full last step added to the arguments
-    failures: Array
+    # The slope and curvature, in the prediction, of the model that the next step minimises.
+    model: tuple[Array, Array]
+    multiplier: Array
+    smoothing: Array  # the envelope's step v
+    age: Array  # steps since the multipliers moved
+    damping: Array  # a floor under the curvature, which stands in for a missing penalty
 
 
-def _envelope(task: Task, x: Array, v: Array, smooth: bool) -> Prox:
-    kernel = task.kernel
-    point, slope, curvature = (
-        (x, kernel.slope(x), kernel.curvature(x)) if smooth else kernel.prox(x, v)
-    )
-    return Prox(point, *(jnp.where(task.present, d, 0.0) for d in (slope, curvature)))
-
-
-def _model(task: Task, envelope: Prox, damping: Array) -> tuple[Array, Array]:
-    """A floor under the curvature stands in for the penalty, where there is none."""
-    curvature = jnp.maximum(jnp.nan_to_num(envelope.curvature, posinf=0.0), 0.0)
-    typical = (curvature + jnp.abs(envelope.slope) / task.reach).sum() / task.present.sum()
-    floor = jnp.where(task.penalty > 0, 0.0, damping * typical)
-    return task.scale * envelope.slope, task.scale**2 * (curvature + floor)
-
-
-def score(task: Task, prediction: Array, point: Array, slope: Array) -> Score:
-    """Since loss*(g) = g·point − loss(point), the gap needs no conjugate."""
-    argument = task.argument(prediction)
-    distance = jnp.where(task.present, jnp.abs(argument - point), 0.0)
-    size = task.reach + jnp.abs(argument) + jnp.abs(task.shift)
-    argument = jnp.where(distance <= ROUNDING * size, point, argument)
-    value, at_point = jnp.where(task.present, task.kernel.value(jnp.stack([argument, point])), 0.0)
-    outside = value == jnp.inf
-    value = jnp.where(outside, at_point, value)
-    excess = jnp.abs(value - at_point - slope * (argument - point))
-    return Score(value.sum(), excess.sum(), jnp.where(outside, distance, 0.0).max() / task.reach)
-
-
-@per_trial
-def begin(task: Task, guess: tuple[Array, Array], *, smooth: bool) -> tuple[Task, Rows]:
+def begin(
+    task: Task, near: Array, multiplier: Array, smoothing: Array, penalty: Array, direct: bool
+) -> Rows:
     """Start from w = 0, with the loss expanded round a guess of the predictions and slopes."""
-    (near, multiplier), v = guess, task.smoothing
-    zero = jnp.zeros_like(near)
-    both = _envelope(task, task.argument(jnp.stack([zero, near])) + v * multiplier, v, smooth)
-    here, there = (Prox(*(part[i] for part in both)) for i in range(2))
-    slope, curvature = _model(task, there, LEAST_DAMPING)
-    model = slope - curvature * near, curvature
-    return task, Rows(
-        *(zero, here.point, here.slope, Score(*jnp.zeros(3)), model, here.slope, multiplier, v),
-        *(
-            jnp.zeros((), int),
-            jnp.full((), LEAST_DAMPING, float),
-            jnp.zeros(()),
-            zero,
-            jnp.zeros((), int),
-        ),
+    zero, damping = np.zeros(len(near)), _LEAST_DAMPING * (penalty == 0)
+    totals, nothing = np.zeros((len(near), len(Totals._fields))), np.zeros(np.shape(near))
+    rows = Rows(
+        near,
+        nothing,
+        nothing,
+        totals,
+        zero,
+        (nothing, nothing),
+        multiplier,
+        smoothing,
+        zero - 1,
+        damping,
     )
+    rows = advance(task, rows, Step(nothing, np.zeros((len(near), 2))), zero == 0, direct=direct)
+    slope, curvature = map(np.asarray, rows.model)
+    return rows._replace(prediction=nothing, model=(slope - curvature * near, curvature))
 
 
 def _line_search(
-    task: Task, rows: Rows, step: Step, decrement: Array, smooth: bool
+    task: Task, rows: Rows, step: Step, decrement: Array, direct: bool
 ) -> tuple[Array, Prox]:
-    """A length at which the slope along the step has all but vanished, by bracketed Newton.
+    """A length at which the slope along the step has all but vanished, or 0, with its envelope.
 
-    It compares no values of the objective, whose differences rounding would hide.
+    This is Newton's method in a bracket. It compares no values, whose differences rounding hides.
     """
-    change = task.scale * step.prediction
+    change, (linear, square) = task.scale * step.prediction, step.penalty
     start = task.argument(rows.prediction) + rows.smoothing * rows.multiplier
 
     def attempt(state: tuple) -> tuple:
-        _, _, length, low, high, _, count = state
-        envelope = _envelope(task, start + length * change, rows.smoothing, smooth)
-        slope = envelope.slope @ change + step.linear + length * step.square
+        _, (_, length, low, high, count) = state
+        x = start + jnp.where(length > 0, length * change, 0.0)
+        envelope = task.envelope(x, rows.smoothing, direct)
+        slope = envelope.slope @ change + linear + length * square
         low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)
-        newton = length - slope / (envelope.curvature @ change**2 + step.square)
+        newton = length - slope / (envelope.curvature @ change**2 + square)
         halved = jnp.where(low > 0, jnp.sqrt(low * high), high / 16)
         trusted = (newton > low) & (newton < high) & (count % 3 < 2)
-        following = jnp.minimum(jnp.where(trusted, newton, halved), 8 * length)
-        found = (jnp.abs(slope) <= 0.1 * decrement) | (high - low < 1e-9 * low) | (length > 1e3)
-        return length, envelope, following, low, high, found | ~(decrement > 0), count + 1
+        following = jnp.minimum(jnp.where(trusted, newton, halved), 8 * length) * (count < 60)
+        found = (jnp.abs(slope) <= 0.1 * decrement) | (high - low < 1e-9 * low) | (low > 1e3)
+        following = jnp.where(found | (length == 0), -1.0, following)
+        return envelope, jnp.stack([length, following, low, high, count + 1])
 
-    state = (0.0, Prox(start, start, start), 1.0, 0.0, jnp.inf, False, 0)
-    length, envelope, *_, found, _ = lax.while_loop(lambda s: ~s[5] & (s[6] < 60), attempt, state)
-    return jnp.where(found & (decrement > 0), length, 0.0), envelope
+    first = jnp.array([0.0, decrement > 0, 0.0, jnp.inf, 0.0])
+    envelope, last = lax.while_loop(lambda s: s[1][1] >= 0, attempt, (Prox(*[start] * 3), first))
+    return last[0], envelope
 
 
 @per_trial
-def advance(task: Task, rows: Rows, step: Step, active: Array, *, smooth: bool) -> Rows:
+def advance(task: Task, rows: Rows, step: Step, active: Array, *, direct: bool) -> Rows:
     """Move along a Newton step, then move the multipliers if the inner problem is near solved."""
-    change = task.scale * step.prediction
-    decrement = -(rows.descent @ change + step.linear)
-    length, envelope = _line_search(task, rows, step, decrement, smooth)
+    return lax.cond(active, lambda: _advance(task, rows, step, direct), lambda: rows)
+
+
+def _advance(task: Task, rows: Rows, step: Step, direct: bool) -> Rows:
+    decrement = -(rows.model[0] @ step.prediction + step.penalty[0])
+    length, envelope = _line_search(task, rows, step, decrement, direct)
     prediction = rows.prediction + jnp.where(length > 0, length * step.prediction, 0.0)
-    multiplier, v, age = rows.multiplier, rows.smoothing, rows.age + 1
+    multiplier, v, age, ahead = rows.multiplier, rows.smoothing, rows.age + 1, envelope
 
-    def at(multiplier: Array, v: Array) -> Prox:
-        return _envelope(task, task.argument(prediction) + v * multiplier, v, smooth)
-
-    envelope = ahead = lax.cond(length > 0, lambda: envelope, lambda: at(multiplier, v))
-    if not smooth:
+    if not direct:
+        # What is left of the inner problem should be small beside the multipliers' own error.
         surprise = task.scale * envelope.slope - rows.model[0] - rows.model[1] * step.prediction
-        remaining = jnp.where(length == 1, v * surprise @ surprise, jnp.inf)
-        distance = v * ((envelope.slope - multiplier) ** 2).sum()
-        update = jnp.minimum(jnp.abs(decrement), remaining) <= 0.1 * distance
+        left = jnp.where(length == 1, v * (surprise @ surprise), jnp.inf)
+        distance = v * ((envelope.slope - multiplier) @ (envelope.slope - multiplier))
+        update = (age > 0) & (jnp.fmin(jnp.abs(decrement), left) <= 0.1 * distance)
         # Shrinking v faster than Newton's method can follow empties the set of active rows.
-        shrink = jnp.where(age == 1, P[0], jnp.where(age <= P[3], P[1], P[2]))
+        exact = (age == 1) & (left <= 1e-6 * distance)
+        shrink = jnp.select([exact, age == 1, age <= 3], [20.0, 4.0, 2.0], 1.5)
         multiplier = jnp.where(update, envelope.slope, multiplier)
-        v, age = jnp.where(update, v / shrink, v), jnp.where(update, 0, age)
-        ahead = at(multiplier, v)
+        v, age = jnp.where(update, v / shrink, v), jnp.where(update, 0.0, age)
+        ahead = task.envelope(task.argument(prediction) + v * multiplier, v, direct)
 
-    raised = jnp.clip(100 * rows.damping, 1e-8, 1.0)
-    lowered = jnp.maximum(rows.damping / 100, LEAST_DAMPING)
-    damping = jnp.where(length < 0.01, raised, jnp.where(length > 0.3, lowered, rows.damping))
-    moved = Rows(
-        *(prediction, envelope.point, envelope.slope),
-        score(task, prediction, envelope.point, envelope.slope),
-        *(_model(task, ahead, damping), ahead.slope, multiplier, v, age, damping, length, change),
-        jnp.where(length > 0, 0, rows.failures + 1),
+    factor = jnp.where((length < 0.01) & (rows.age >= 0), 100.0, jnp.where(length > 0.3, 0.01, 1.0))
+    damping = (rows.damping > 0) * jnp.clip(factor * rows.damping, _LEAST_DAMPING, 1.0)
+    curvature = jnp.where((ahead.curvature > 0) & (ahead.curvature < 1e99), ahead.curvature, 0.0)
+    typical = (curvature + jnp.abs(ahead.slope) / task.reach) @ jnp.full(
+        len(curvature), 1 / len(curvature)
     )
-    return jax.tree.map(lambda new, old: jnp.where(active, new, old), moved, rows)
-
-
-P = [4.0, 3.0, 2.0, 4]
+    # With no curvature at all, nothing else would bound the intercept's step.
+    floor = typical * jnp.maximum(damping, 1e-6 * (curvature @ curvature == 0))
+    model = task.scale * ahead.slope, task.scale**2 * (curvature + floor)
+    totals = task.totals(prediction, envelope.point, envelope.slope)
+    return Rows(prediction, *envelope[:2], totals, length, model, multiplier, v, age, damping)

@@ -1,0 +1,254 @@
+"""Attempts at a stack of fits. Each stores, in a `Solution`, the fits that it can certify."""
+
+from functools import cached_property
+from threading import Event
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from rfjax.empirical.certificate import KINKED_GAP, SMOOTH_GAP, Totals
+from rfjax.empirical.design import Design, View
+from rfjax.empirical.devices import per_trial
+from rfjax.empirical.forms import Primal
+from rfjax.empirical.linear import Method
+from rfjax.empirical.newton import Outcome, Plan, minimise
+from rfjax.empirical.quadratic import ridge_path
+from rfjax.empirical.steps import Constraint, Task
+from rfjax.model.kernels import Kernel
+from rfjax.model.results import Status
+from rfjax.numerics.arrays import Array
+
+# Up to this many rows, or columns, a Newton system is simply factorised.
+_FEW_ROWS, _FEW_COLUMNS = 256, 64
+# The most steps of an attempt that a surer one follows, and of any other.
+_FEW_STEPS, _MOST_STEPS = 60, 1000
+
+
+class Objective(NamedTuple):
+    """A stack of fits on the first `width` columns of a design. Arrays have the trials first."""
+
+    kernel: Kernel
+    labels: np.ndarray
+    classifies: bool
+    width: int
+
+
+class Solution(NamedTuple):
+    """A stack of fits, NaN until solved. With `UNBOUNDED`, the weights are a direction."""
+
+    weights: np.ndarray
+    intercept: np.ndarray
+    prediction: np.ndarray
+    slope: np.ndarray
+    loss: np.ndarray
+    gap: np.ndarray
+    status: np.ndarray
+
+    @property
+    def unsolved(self) -> np.ndarray:
+        return self.status == Status.NOT_CONVERGED.value
+
+
+class _Shape(NamedTuple):
+    """A loss's minimisers and infimum, and its mean absolute slope at w = 0."""
+
+    low: Array
+    high: Array
+    least: Array
+    steepness: Array
+
+
+@per_trial
+def _survey(task: Task) -> _Shape:
+    low, high = task.kernel.minimisers()
+    least = task.kernel.value(jnp.clip(jnp.clip(0.0, low, high), -1e100, 1e100))
+    slopes = jnp.where(task.present, task.kernel.slope(-task.shift), 0.0)
+    return _Shape(low, high, least, jnp.abs(slopes).sum() / task.present.sum())
+
+
+_predict, _totals = per_trial(Primal.predict), per_trial(Task.totals)
+_has_full_rank = per_trial(Primal.has_full_rank)
+
+
+class Attempts:
+    """The ways to solve one objective. Each leaves alone what is solved, or not `wanted`."""
+
+    def __init__(self, design: Design, objective: Objective, stop: Event) -> None:
+        self.design, self.stop = design, stop
+        (stack, self.rows), self.width = objective.labels.shape, objective.width
+        self.smooth = bool(np.all(objective.kernel.is_smooth()))
+        self.quadratic_loss = bool(np.all(objective.kernel.is_quadratic()))
+        self.tolerance = SMOOTH_GAP if self.smooth else KINKED_GAP
+        held = design.held_rows(self.rows)
+        scale, shift = np.zeros((2, stack, held))
+        self.level, reach = np.zeros(stack), np.ones(stack)
+        if objective.classifies:
+            scale[:, : self.rows] = objective.labels
+        else:
+            self.level = objective.labels.mean(1) if design.fit_intercept else self.level
+            scale[:, : self.rows], shift[:, : self.rows] = 1, objective.labels - self.level[:, None]
+            reach = np.sqrt(np.vecdot(shift, shift) / self.rows) + ~shift.any(1)
+        present = np.repeat([np.arange(held) < self.rows], stack, 0)
+        self.task = Task(objective.kernel, scale, shift, present, reach)
+
+    @cached_property
+    def shape(self) -> _Shape:
+        return _Shape(*map(np.asarray, _survey(self.task)))
+
+    def blank(self) -> Solution:
+        stack, held = self.task.scale.shape
+        shapes = (self.design.columns,), (), (held,), (held,), (), ()
+        failed = [np.full((stack, *shape), np.nan) for shape in shapes]
+        return Solution._make([*failed, np.full(stack, Status.NOT_CONVERGED.value, np.int32)])
+
+    def _record(self, solution: Solution, chosen: np.ndarray, *values: np.ndarray) -> None:
+        """Store a `Solution`'s first fields, given for centred data and with the total loss."""
+        weights, intercept, prediction, slope, loss, gap = values
+        intercept = intercept + self.level - np.vecdot(weights, self.design.mean)
+        values = weights, intercept, prediction + self.level[:, None], slope, loss / self.rows, gap
+        for kept, value in zip(solution, values, strict=False):
+            kept[chosen] = value[chosen]
+        solution.status[chosen] = Status.OK.value
+
+    def quadratic(self, solutions: list[Solution], penalties: np.ndarray) -> None:
+        """Solve for a quadratic loss, at every row of `penalties`."""
+        *values, certificate = ridge_path(self.design, self.task, self.rows, self.width, penalties)
+        for solution, *own, gap in zip(solutions, *values, certificate.gap, strict=True):
+            self._record(solution, gap <= self.tolerance, *own, gap)
+
+    def one_class(self, solution: Solution) -> None:
+        """With one class the intercept fits every row, or runs off, whatever the ridge."""
+        labels = self.task.scale[:, : self.rows]
+        alike = (labels == labels[:, :1]).all(1) & (labels[:, 0] != 0)
+        if alike.any():
+            low, high, least, _ = self.shape
+            endless, zeros = (low == np.inf) | (high == -np.inf), np.zeros_like(self.task.scale)
+            intercept = np.where(endless, np.sign(high), np.clip(1.0, low, high)) / np.where(
+                alike, labels[:, 0], 1.0
+            )
+            values = np.zeros_like(solution.weights), intercept, zeros + intercept[:, None], zeros
+            self._record(solution, alike, *values, self.rows * least, np.zeros(len(alike)))
+            solution.status[alike & endless] = Status.UNBOUNDED
+
+    def descend(
+        self,
+        solution: Solution,
+        view: View,
+        penalty: np.ndarray,
+        wanted: np.ndarray,
+        guess: Solution | None = None,
+        neglected: np.ndarray | float = 0.0,
+    ) -> None:
+        """Minimise the loss itself if it is smooth, and otherwise or failing that its envelope.
+
+        A penalty that is `neglected` counts towards the gap.
+        """
+        size, held = view.form[0].shape[-1], self.task.scale.shape[1]
+        penalised, start = penalty[wanted].all(), None
+        large = penalised and held > _FEW_ROWS
+        if guess is not None and not guess.status.any():
+            start = guess.prediction - self.level[:, None], guess.slope
+        for direct in (True, False) if self.smooth else (False,):
+            if not (wanted := wanted & solution.unsolved).any():
+                return
+            if direct:
+                method = Method.ITERATIVE if large and size > _FEW_COLUMNS else Method.DOUBLE
+                plan = Plan(penalty, None, method, _FEW_STEPS)
+            else:
+                method = Method.SPARSE if large else Method.DOUBLE
+                plan = Plan(penalty, self._first_smoothing(penalty), method, _MOST_STEPS)
+            outcome = self._minimise(solution, view, self.task, plan, wanted, start, neglected)
+            if not penalised:
+                self._mark_runaways(solution, view, outcome, wanted & (neglected == 0))
+
+    def _first_smoothing(self, penalty: np.ndarray) -> np.ndarray:
+        """A step v at which the envelope is nearly quadratic, and the penalty not negligible."""
+        steepness = self.shape.steepness
+        step = 3 * self.task.reach / np.where(steepness > 0, steepness, 1.0)
+        natural = 0.01 * self.design.row_energy(self.width) / np.where(penalty > 0, penalty, np.inf)
+        return np.clip(natural, step, 1e14 * step)
+
+    def interpolate(self, solution: Solution, view: View, wanted: np.ndarray) -> None:
+        """Find the least-norm weights that put every row at a minimum of the loss, if any do.
+
+        For a loss that falls for ever, these are the weights with every margin at least 1.
+        """
+        if not (wanted := wanted & solution.unsolved).any():
+            return
+        low, high, least, _ = self.shape
+        ends = np.where(low == np.inf, 1.0, low), np.where(high == -np.inf, -1.0, high)
+        each_row = np.zeros_like(self.task.scale)
+        self.constrain(solution, view, Constraint(*(x[:, None] + each_row for x in ends)), wanted)
+        solved = wanted & ~solution.unsolved
+        solution.loss[solved] = least[solved]
+        solution.status[solved & ((low == np.inf) | (high == -np.inf))] = Status.UNBOUNDED
+
+    def constrain(
+        self, solution: Solution, view: View, bounds: Constraint, wanted: np.ndarray
+    ) -> None:
+        """Find the least-norm weights that keep each row's argument within its `bounds`."""
+        # Any penalty gives the same weights. Inequalities are easier with a larger one.
+        ease = np.where((bounds.low == bounds.high).all(1), 1e-6, 1e-2)
+        penalty = ease * self.design.row_energy(self.width)
+        steps = _MOST_STEPS if isinstance(view.form, Primal) else 2 * _FEW_STEPS
+        plan = Plan(penalty, self.design.each(1.0), Method.DOUBLE, steps)
+        self._minimise(solution, view, self.task._replace(kernel=bounds), plan, wanted)
+
+    def has_full_rank(self, view: View, rows: np.ndarray) -> np.ndarray:
+        """Whether the chosen `rows` are enough to fix the coefficients."""
+        one = self.design.each(1.0 * self.design.fit_intercept)
+        return np.asarray(_has_full_rank(view.form, rows, one))
+
+    def _mark_runaways(
+        self, solution: Solution, view: View, outcome: Outcome, wanted: np.ndarray
+    ) -> None:
+        """Catch weights that diverge because some rows, though not all, can be separated.
+
+        The gradient then vanishes while the steps do not, and they lower no row's margin.
+        """
+        endless = wanted & ~solution.unsolved & (self.shape.low == np.inf)
+        if not endless.any():
+            return
+        margins = self.task.scale * np.asarray(_predict(view.form, outcome.last_change))
+        most = margins.max(1)
+        endless &= (most > 1e-4) & (margins.min(1) > -1e-4 * most)
+        if endless.any():
+            unit = np.where(margins > 1e-3 * most[:, None], margins, np.inf).min(1)[:, None]
+            weights, intercept, _ = view.recover(outcome.last_change / unit)
+            prediction = solution.prediction - self.level[:, None]
+            rest = prediction, solution.slope, self.rows * solution.loss, solution.gap
+            self._record(solution, endless, weights, intercept, *rest)
+            solution.status[endless] = Status.UNBOUNDED
+
+    def _minimise(
+        self,
+        solution: Solution,
+        view: View,
+        task: Task,
+        plan: Plan,
+        wanted: np.ndarray,
+        guess: tuple[np.ndarray, np.ndarray] | None = None,
+        neglected: np.ndarray | float = 0.0,
+    ) -> Outcome:
+        has_intercept = self.design.fit_intercept
+        outcome = minimise(
+            view.form, task, plan, has_intercept, self.tolerance, wanted, guess, self.stop
+        )
+        rows, believed = outcome.rows, outcome.certificate
+        with np.errstate(all="ignore"):
+            weights, intercept, prediction = view.recover(outcome.coefficients)
+            if prediction is None:
+                prediction, stacked = np.asarray(rows.prediction), rows.totals
+            else:
+                stacked = _totals(
+                    task, prediction, rows.point, rows.slope, self.design.blur(weights)
+                )
+            # The certificate must hold for the features themselves, not only for their form.
+            totals = Totals(*np.asarray(stacked).T)
+            found = totals.loss + (plan.penalty + neglected) * np.vecdot(weights, weights) / 2
+            drift = np.abs(found - believed.objective) / (np.abs(found) + 1e-300)
+            gap = np.maximum(believed.gap + drift, np.sqrt(totals.outside))
+            values = weights, intercept, prediction, np.asarray(rows.slope), totals.loss, gap
+            self._record(solution, wanted & (gap <= self.tolerance), *values)
+        return outcome

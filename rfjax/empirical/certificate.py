@@ -1,0 +1,68 @@
+"""A bound on a fit's distance from the optimum, from a dual point g.
+
+With p the point at which g is a subgradient of the loss, and u the loss's argument, the duality gap
+of Σ loss + (penalty/2)‖w‖² is
+
+    Σ [loss(u) − loss(p) − g·(u − p)] + ‖penalty·w + Xᵀg‖²/(2·penalty) + b·Σg
+
+The dual asks for Σg = 0 with an intercept, and for Xᵀg = 0 without a penalty.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rfjax.numerics.arrays import Array
+
+# The gaps that a result promises, for a loss without and with kinks.
+SMOOTH_GAP, KINKED_GAP = 1e-8, 1e-6
+_TINY = 1e-300
+
+
+class Totals(NamedTuple):
+    """Sums over the rows. Here g is the slope in the prediction z."""
+
+    loss: Array
+    excess: Array  # the gap's first term
+    outside: Array  # the squared relative distance from the loss's domain
+    pull: Array  # g
+    size: Array  # |g|
+    energy: Array  # g²
+    work: Array  # g·z
+
+
+class Products(NamedTuple):
+    """What takes the features to compute."""
+
+    squared_norm: Array  # ‖w‖²
+    intercept: Array
+    gradient: Array  # ‖penalty·w + Xᵀg‖²
+    alignment: Array  # the sum over the columns x of (x·g)²/‖x‖²
+
+
+class Certificate(NamedTuple):
+    """All but `objective` are relative, and `gap` is at least `quadratic`."""
+
+    objective: np.ndarray
+    gap: np.ndarray
+    quadratic: np.ndarray  # the part of the gap that is quadratic in the weights' error
+    infeasibility: np.ndarray
+    alignment: np.ndarray  # how far g is from orthogonal to every column, and the intercept's
+
+
+@np.errstate(all="ignore")
+def certify(
+    totals: Array, products: Array, penalty: np.ndarray, has_intercept: bool
+) -> Certificate:
+    """The certificate from `Totals` and `Products`, each stacked on the last axis."""
+    rows, matrix = Totals(*np.asarray(totals).T), Products(*np.asarray(products).T)
+    objective, penalised = rows.loss + penalty * matrix.squared_norm / 2, penalty > 0
+    size = np.abs(objective) + _TINY
+    quadratic = (rows.excess + np.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
+    linear = np.abs(np.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
+    imbalance = has_intercept * np.abs(rows.pull) / (rows.size + _TINY)
+    alignment = np.maximum(np.sqrt(matrix.alignment / (rows.energy + _TINY)), imbalance)
+    infeasibility = np.sqrt(rows.outside)
+    violation = np.maximum(np.where(penalised, imbalance, alignment), infeasibility)
+    gap = np.maximum(quadratic + linear, violation)
+    return Certificate(objective, gap, quadratic, infeasibility, alignment)

@@ -1,0 +1,102 @@
+"""Ways to solve one positive definite system."""
+
+import math
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
+
+import jax.numpy as jnp
+from jax import lax
+
+from rfjax.empirical.devices import on_cpu
+from rfjax.numerics.arrays import Array
+
+
+class Method(IntEnum):
+    """A method that is not good enough gives way to the next."""
+
+    ITERATIVE = 0  # conjugate gradients, with products in single precision
+    SINGLE = 1  # Cholesky's factorisation, in single precision
+    DOUBLE = 2
+    SPARSE = 3  # as DOUBLE, leaving out the rows that have no curvature
+
+
+def single(values: Array) -> Array:
+    return values.astype(jnp.float32)
+
+
+def gram(rows: Array) -> Array:
+    """rows·rowsᵀ. The barrier keeps this layout, in which a CPU is twice as fast."""
+    rows = lax.optimization_barrier(rows)
+    return rows @ rows.T
+
+
+def cholesky_solve(matrix: Array, right: Array) -> Array:
+    """The solution in double precision, or NaN if `matrix` is not positive definite."""
+    # LAPACK wants columns, and the transpose of a symmetric matrix gives them without a copy.
+    factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    solution = right.astype(matrix.dtype)[:, None]
+    for transpose in (False, True):
+        solution = lax.linalg.triangular_solve(
+            factor, solution, left_side=True, lower=True, transpose_a=transpose
+        )
+    return solution[:, 0].astype(float)
+
+
+def shifted_solves(matrix: Array, right: Array, shifts: Array) -> Array:
+    """(matrix + shift)⁻¹·right in one row for each shift, at about the cost of five Cholesky's."""
+    if len(shifts) == 1:
+        return cholesky_solve(matrix + shifts[0] * jnp.eye(len(matrix)), right)[None]
+    reflectors, diagonal, beside, scales = lax.linalg.tridiagonal(matrix.T)
+
+    def rotate(columns: Array, transpose: bool) -> Array:
+        rest = lax.linalg.ormqr(reflectors[1:, :-1], scales, columns[1:], transpose=transpose)
+        return jnp.vstack([columns[:1], rest])
+
+    rotated = rotate(right[:, None], transpose=True)
+    below, above = jnp.pad(beside, (1, 0)), jnp.pad(beside, (0, 1))
+    solved = lax.map(
+        lambda shift: lax.linalg.tridiagonal_solve(below, diagonal + shift, above, rotated), shifts
+    )
+    return rotate(solved[..., 0].T, transpose=False).T
+
+
+def conjugate_gradients(
+    times: Callable[[Array], Array],
+    right: Array,
+    diagonal: Array,
+    solved: Callable[[Array, Array], Array],
+) -> tuple[Array, Array]:
+    """Iterate, preconditioned by `diagonal`, until `solved(x, residual)`.
+
+    Gives up at about the cost of one factorisation. Also returns whether it got there.
+    """
+
+    def step(state: tuple) -> tuple:
+        x, residual, direction, energy, _, count = state
+        image = times(direction)
+        length = energy / (direction @ image + 1e-300)
+        x, residual = x + length * direction, residual - length * image
+        reached = residual @ (residual / diagonal)
+        direction = residual / diagonal + reached / (energy + 1e-300) * direction
+        return x, residual, direction, reached, solved(x, residual), count + 1
+
+    start = jnp.zeros_like(right), right, right / diagonal, right @ (right / diagonal), False, 0
+    budget = len(right) // 12 + 5
+    x, *_, good, _ = lax.while_loop(lambda s: ~s[4] & (s[5] < budget), step, start)
+    return x, good
+
+
+def on_curved_rows(function: Callable[[Array], Array], curvature: Array) -> Array:
+    """`function` of an index of rows that includes all with curvature, and not many more.
+
+    Shapes are static, so it chooses among a few counts. An accelerator would run every choice.
+    """
+    rows = len(curvature)
+    if not on_cpu():
+        return function(slice(None))
+    counts = [math.ceil(share * rows) for share in (0.15, 0.3, 0.45, 0.6, 0.8)]
+    order = jnp.argsort(curvature == 0)
+    choice = jnp.sum(jnp.count_nonzero(curvature) > jnp.array(counts))
+    choices = [order[:count] for count in counts] + [slice(None)]
+    return lax.switch(choice, [partial(function, chosen) for chosen in choices])

@@ -1,0 +1,107 @@
+"""A quadratic loss: one Newton step from 0, for a whole path of ridges at once."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rfjax.empirical.certificate import Certificate, certify
+from rfjax.empirical.design import Design, corner
+from rfjax.empirical.devices import per_trial
+from rfjax.empirical.linear import gram, shifted_solves
+from rfjax.empirical.steps import Task
+from rfjax.numerics.arrays import Array
+
+
+def _times(rows: Array, matrix: Array) -> Array:
+    """rows·matrix. XLA would copy a transposed matrix to multiply it by a stack of one row."""
+    return (matrix.T @ rows[0])[None] if len(rows) == 1 else rows @ matrix
+
+
+def _pull(slopes: Array, features: Array) -> Array:
+    """Xᵀg for each row g, which may be shorter than a column."""
+    return jnp.pad(slopes, [(0, 0), (0, len(features) - slopes.shape[1])]) @ features
+
+
+@per_trial
+def _least_squares(task: Task, one: Array) -> tuple[Array, Array, Array]:
+    """Write the loss as ‖root·prediction − target‖²/2. An intercept fits the direction `free`."""
+    _, slope, curvature = task.envelope(-task.shift, 0.0, direct=True)
+    root = task.scale * jnp.sqrt(curvature)
+    target = jnp.where(task.present, -slope / jnp.sqrt(curvature), 0.0)
+    return root, target, one * root / jnp.sqrt(root @ root)
+
+
+@per_trial
+def _primal(
+    features: Array,
+    width: Array,
+    root: Array,
+    target: Array,
+    free: Array,
+    penalties: Array,
+    *,
+    columns: int,
+) -> Array:
+    seen = corner(features, width, (len(root), columns))
+    scaled = seen.T * root - jnp.outer((free * root) @ seen, free)
+    weights = shifted_solves(
+        gram(scaled), (root * (target - free * (free @ target))) @ seen, penalties
+    )
+    return jnp.pad(weights, [(0, 0), (0, features.shape[1] - columns)])
+
+
+@per_trial
+def _dual(
+    features: Array, gram: Array, root: Array, target: Array, free: Array, penalties: Array
+) -> Array:
+    image = root * (gram @ (root * free))
+    image -= free * (free @ image) / 2
+    matrix = root[:, None] * gram * root - jnp.outer(free, image) - jnp.outer(image, free)
+    solved = shifted_solves(matrix, target - free * (free @ target), penalties)
+    solved -= jnp.outer(solved @ free, free)
+    return _pull(root * solved, features)
+
+
+@per_trial
+def _assess(
+    features: Array,
+    width: Array,
+    task: Task,
+    root: Array,
+    target: Array,
+    free: Array,
+    penalties: Array,
+    weights: Array,
+) -> tuple[Array, ...]:
+    """Everything that the certificate needs, from the features themselves."""
+    used = jnp.arange(features.shape[1]) < width
+    weights = jnp.where(used, weights, 0.0)
+    linear = _times(weights, features.T)[:, : len(root)]
+    intercept = (target - root * linear) @ free / jnp.sqrt(root @ root)
+    prediction = linear + intercept[:, None]
+    point, slope, _ = task.envelope(task.argument(prediction), 0.0, direct=True)
+    pulls = _pull(task.scale * slope, features)
+    gradient = jnp.where(used, penalties[:, None] * weights + pulls, 0.0)
+    norms = [jnp.vecdot(x, x) for x in (weights, gradient)]
+    products = jnp.stack([norms[0], intercept, norms[1], 0 * intercept], -1)
+    return weights, prediction, slope, jax.vmap(task.totals)(prediction, point, slope), products
+
+
+def ridge_path(
+    design: Design, task: Task, rows: int, width: int, penalties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, Certificate]:
+    """Weights, intercepts, predictions, slopes, losses and certificates, with ridges first.
+
+    `penalties` has the shape (ridges, trials).
+    """
+    system = *_least_squares(task, design.each(1.0 * design.fit_intercept)), penalties.T
+    columns, features = design.held_columns(width), design.features
+    if columns <= 0.7 * design.held_rows(rows):
+        weights = _primal(features, design.each(width), *system, columns=columns)
+    else:
+        weights = _dual(features, design.grams(rows, width)[0], *system)
+    assessed = _assess(features, design.each(width), task, *system, weights)
+    weights, prediction, slope, totals, products = map(np.asarray, assessed)
+    weights, prediction, slope = (x.swapaxes(0, 1) for x in (weights, prediction, slope))
+    certificate = certify(totals, products, penalties, design.fit_intercept)
+    return weights, products.T[1], prediction, slope, totals.T[0], certificate
