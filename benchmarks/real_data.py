@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 import rfjax as rf
 
 RIDGE, FOLDS = 0.01, 5
+SIZES = {"even": np.linspace(200, 4000, 20), "geometric": np.geomspace(50, 4000, 20)}
 Data = tuple[np.ndarray, np.ndarray]
 
 
@@ -127,9 +128,9 @@ def ridge_path(data: Data, loss: str, fold: int, samples: int, ridges: np.ndarra
     return errors
 
 
-def grid_row(name: str, data: Data, loss: str, target: float, quick: bool) -> dict:
+def grid_row(name: str, data: Data, loss: str, spacing: str, target: float, quick: bool) -> dict:
     """20 sizes × 20 ridges. A `quick` peer runs one size in five, and its time is scaled up."""
-    sizes, ridges = np.geomspace(50, 4000, 20).round().astype(int), np.geomspace(1, 1e-4, 20)
+    sizes, ridges = SIZES[spacing].round().astype(int), np.geomspace(1, 1e-4, 20)
     times = []
     for _ in range(3):  # the first run compiles
         start = time.perf_counter()
@@ -147,7 +148,7 @@ def grid_row(name: str, data: Data, loss: str, target: float, quick: bool) -> di
         peer = (time.perf_counter() - start) * FOLDS * len(sizes) / len(jobs)
     gaps = np.abs(predicted[some] / measured - 1)
     return {
-        "work": f"{name}, {loss}: 20 sizes × 20 ridges",
+        "work": f"{name}, {loss}: 20 {spacing} sizes × 20 ridges",
         "ours": min(times),
         "peer": peer,
         "peer_name": "scikit-learn, five folds" + quick * f" (from {len(jobs)} of 100 paths)",
@@ -160,10 +161,11 @@ def rows(quick: bool) -> list[dict]:
     """The time for a grid of curves, the model's fit included, against cross-validation."""
     images = mnist()
     return [
-        grid_row("MNIST 5,000 × 784", images, "logistic", 20, quick),
-        grid_row("MNIST 5,000 × 784", images, "squared", 20, quick),
-        # With so few columns a fit takes milliseconds, and there is less to save.
-        grid_row("affairs 6,366 × 8", affairs(), "logistic", 1, quick),
+        grid_row("MNIST 5,000 × 784", images, "logistic", "even", 20, quick),
+        grid_row("MNIST 5,000 × 784", images, "squared", "even", 20, quick),
+        # With few rows or few columns a fit takes milliseconds, and there is less to save.
+        grid_row("MNIST 5,000 × 784", images, "logistic", "geometric", 1, quick),
+        grid_row("affairs 6,366 × 8", affairs(), "logistic", "even", 1, quick),
     ]
 
 

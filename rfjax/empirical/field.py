@@ -112,15 +112,14 @@ def logistic(components: Components, inputs: np.ndarray, labels: np.ndarray) -> 
     for _ in range(_MAX_STEPS):
         precision = np.append(1 / prior, 1e-9)
         miss = np.exp(-np.logaddexp(0, labels * prediction))
-        curvature, hessian, force = miss * (1 - miss), np.diag(precision), -precision * mean
+        curvature, hessian = miss * (1 - miss), np.diag(precision)
         for rows in _blocks(design):
             weighted = design[rows] * np.sqrt(curvature[rows, None], dtype=np.float32)
             hessian += weighted.T @ weighted
-            force += (labels * miss)[rows] @ design[rows]
         posterior = np.linalg.inv(hessian)
-        step = posterior @ force
-        change = np.concatenate([design[rows] @ step for rows in _blocks(design)])
-        if change.std() <= 3e-3 * prediction.std():
+        step = posterior @ ((labels * miss).astype(np.float32) @ design - precision * mean)
+        change = (design @ step.astype(np.float32)).astype(float)
+        if change.std() <= 0.01 * prediction.std():  # far below the fit's own uncertainty
             break
         length, current = 1.0, objective(prediction, mean)
         while objective(prediction + length * change, mean + length * step) > current:
@@ -129,7 +128,8 @@ def logistic(components: Components, inputs: np.ndarray, labels: np.ndarray) -> 
         prior = _likelier_prior(prior, mean[:-1], np.diag(posterior)[:-1])
 
     # One Newton step away from the fit leaves a row out (Rahnama Rad and Maleki, 2020).
-    doubt = np.concatenate([np.vecdot(design[r] @ posterior, design[r]) for r in _blocks(design)])
+    single = posterior.astype(np.float32)
+    doubt = np.concatenate([np.vecdot(design[r] @ single, design[r]) for r in _blocks(design)])
     pull = labels * miss / np.maximum(1 - curvature * doubt, 1e-6)
     optimism = (doubt - 1 / hessian[-1, -1]) * pull
     fitted = np.concatenate([design[r, :-1] @ (mean[:-1] + _NUDGE) for r in _blocks(design)])
