@@ -14,6 +14,7 @@ import numpy as np
 
 import rfjax as rf
 from rfjax.model.activations import ACTIVATIONS, hermite_split
+from rfjax.model.checks import Name
 from rfjax.model.losses import LOSSES
 
 REFERENCE = Path(__file__).parent.parent / "tests" / "reference" / "limits.json"
@@ -99,7 +100,7 @@ def ridge_rows(quick: bool) -> Iterator[dict]:
 
 
 def activation_rows(quick: bool) -> Iterator[dict]:
-    _, mu1, rest = np.array([hermite_split(name) for name in ACTIVATIONS]).T
+    _, mu1, rest = np.array([hermite_split(Name(name)) for name in ACTIVATIONS]).T
     angles = np.append(np.linspace(0, np.pi / 2, 200), np.arctan2(np.sqrt(rest), mu1))[:, None]
     grid = rf.Moments(0, np.cos(angles), np.sin(angles))
     excess = []

@@ -50,8 +50,8 @@ def advise(places: Array, values: Array) -> Advice:
     excess = xp.where(usable, values, worst) - least
 
     # Divided differences of each order. Column i + 3 of a table starts at sample i.
-    x = xp.pad(places, [(0, 0), (3, 3)], constant_values=xp.nan)
-    tables = [xp.pad(excess, [(0, 0), (3, 3)])]
+    blank = np.full((len(places), 3), np.nan)
+    x, tables = xp.hstack([blank, places, blank]), [xp.hstack([blank, excess, blank])]
     for order in range(1, 5):
         tables.append(xp.diff(tables[-1]) / (x[:, order:] - x[:, :-order]))
 
@@ -67,13 +67,15 @@ def advise(places: Array, values: Array) -> Advice:
     twist = _fill(at(tables[3], -1), _fill(at(tables[3], 0), at(tables[3], -2)))
     fourth = xp.abs(tables[4])
     fourth = _fill(xp.fmax(at(fourth, -2), at(fourth, -1)), _fill(at(fourth, 0), at(fourth, -3)))
+    fourth = xp.maximum(fourth, 0.01 * xp.abs(bend))  # one difference may vanish by chance
     bends = [(bend + twist * (side - near)) * width**2 for side in (start, end)]
     doubts = [CAUTION * fourth * xp.abs((s - near) * (s - far)) * width**2 for s in (start, end)]
 
     # A rival minimum may be narrower than its samples show, so its gaps get the benefit of more.
     level, rise = excess[:, :-1], xp.diff(excess)
-    turns = (rise[:, :-1] < 0) & (rise[:, 1:] >= 0) & (level[:, 1:] > 0)
-    rival = xp.pad(turns, [(0, 0), (1, 0)]) | xp.pad(turns, [(0, 0), (0, 1)])
+    before, here, after = tables[0][:, 2:-4], excess, tables[0][:, 4:-2]
+    turns = (here > 0) & (here < before) & (here <= after)
+    rival = turns[:, :-1] | turns[:, 1:]
     doubts = [doubt + CAUTION * rival * xp.abs(b) for doubt, b in zip(doubts, bends, strict=True)]
 
     t, likely = _lowest(rise, *bends)
@@ -98,6 +100,12 @@ def advise(places: Array, values: Array) -> Advice:
     # A sample at the model's own minimum settles most, unless nearly all the hope is in the doubt.
     explore = (start + width * xp.clip(bold, 0.02, 0.98))[rows, doubted]
     sample = xp.where(gain > 0.01 * hope, vertex, explore)
+    # Samples that creep up on the minimum from one side leave the far one stale. Step past it.
+    anchor = places[rows, best]
+    step, side = sample - anchor, xp.where(sample > anchor, 1, -1)
+    ahead, behind = (xp.abs(x[rows, best + 3 + shift] - anchor) for shift in (side, -side))
+    creeping = (ahead > 6 * behind) & (xp.abs(step) > 0.1 * behind) & (5 * xp.abs(step) < ahead)
+    sample = xp.where(creeping, anchor + 2.5 * step, sample)
 
     settled = ~(hope > tolerance) | (least == 0)
     polish = settled & (gain > NOISE * least) & (gain < tolerance)

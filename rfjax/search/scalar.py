@@ -64,6 +64,7 @@ def _next_value(axis: Axis, values: Array, errors: Array) -> tuple[Array, Array]
     drops = xp.diff(errors[:, :4])
     falls = (lowest > axis.bottom) & ~(drops[:, 0] < -tie)
     regular = (drops[:, :2] <= 0.3 * drops[:, 1:] + tie[:, None]).all(1)
+    falls &= ~regular | ~(errors[:, 0] - drops[:, 1] - tie > xp.nanmin(errors, 1))
     below = xp.where(regular | (lowest < 1e-6 * axis.low), 0.0, lowest * xp.exp(-axis.stride))
 
     last = (values == values).sum(1, keepdims=True) - np.arange(1, 5)
