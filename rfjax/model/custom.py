@@ -11,7 +11,7 @@ from rfjax.model.checks import Interval
 from rfjax.model.functions import Function
 from rfjax.model.kernels import Curve, Prox
 from rfjax.model.part import Part, number, pointwise
-from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.arrays import Array, is_traced, zero_where
 from rfjax.numerics.breaks import GRID, beside, breaks_needed, find_breaks, follow_kink
 from rfjax.numerics.quadrature import Rule
 from rfjax.numerics.roots import derivative, increasing_root, with_derivative
@@ -162,12 +162,13 @@ def _survey(subject: _Subject) -> _Survey:
         cusp,
         jnp.where(cusp, breaks[0], peak),
         width,
-        _minimisers(fixed, domain, typical),
+        _minimisers(function, domain, typical, breaks + shift),
     )
 
 
-def _minimisers(function: Function, domain: Array, typical_slope: Array) -> Array:
+def _minimisers(moving: Function, domain: Array, typical_slope: Array, breaks: Array) -> Array:
     """Where the slope stops being negative, and where it starts being positive."""
+    function = lax.stop_gradient(moving)
 
     def side(z: Array) -> Array:
         slope = derivative(function)(z)
@@ -180,7 +181,15 @@ def _minimisers(function: Function, domain: Array, typical_slope: Array) -> Arra
     )
     faded &= ends * np.array([1.0, -1.0]) > 0
     endless = faded | (ends < 0.99 * domain[0]) | (ends > 0.99 * domain[1])
-    return jnp.where(endless, jnp.inf * ends, jnp.where(jnp.abs(ends) < 1e-60, 0.0, ends))
+    # An end moves with the parameters as the break at it does, or else as a root of the slope.
+    at_break = jnp.abs(breaks - ends[:, None]) <= 1e-12 * jnp.abs(ends[:, None]) + 1e-17
+    slope, curvature = with_derivative(derivative(moving), jnp.where(endless, 0.1, ends))
+    as_root = -slope / jnp.where(curvature > 1e-9 * typical_slope, curvature, jnp.inf)
+    motion = jnp.where(at_break.any(1), breaks[jnp.argmax(at_break, 1)], as_root)
+    ends += jnp.where(endless, 0.0, motion - lax.stop_gradient(motion))
+    return jnp.where(
+        endless, jnp.inf * lax.stop_gradient(ends), zero_where(jnp.abs(ends) < 1e-60, ends)
+    )
 
 
 def custom_kernel(function: Function, hints: Array) -> CustomKernel:

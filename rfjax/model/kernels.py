@@ -9,7 +9,7 @@ Methods take one point's parameters, and are elementwise in their arguments.
 """
 
 import abc
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ class Prox(NamedTuple):
 
 class Kernel(Part):
     """A convex function, with its prox and a way to integrate over it."""
+
+    # Whether the prox stays accurate at a step of 1e26, which magnifies any rounding in the slope.
+    exact: ClassVar[bool] = False
 
     @abc.abstractmethod
     def value(self, z: Array) -> Array:
@@ -92,6 +95,7 @@ class Polyline(Kernel):
     slopes: Array = number(axes=1)
     tails: Array = number(axes=1)
     level: Array = number()
+    exact = True
 
     def _segments(self) -> tuple[Array, Array, Array, Array]:
         """For each segment, tails included, a vertex (z, g) on it and its direction (dz, dg)."""
@@ -149,14 +153,16 @@ class Polyline(Kernel):
     def nodes(
         self, centre: Array, spread: Array, edges: Array, v: Array, rule: Rule
     ) -> tuple[Array, Array, Prox]:
-        bends = (self.bends(v) - centre) / spread
+        # Measure from the centre, which keeps a kink resolved when the spread is tiny.
+        local = self.unchecked(points=self.points - centre)
+        bends = local.bends(v) / spread
         sign_change = (v * self.slope(jnp.zeros(1)) - centre) / spread
         edges = sort(jnp.concatenate([edges, clip_to(edges, jnp.append(bends, sign_change))]))
         fractions, weights = rule.unit()
         low, width = edges[:-1, None], jnp.diff(edges)[:, None]
         t = low + width * fractions
-        segment = locate(bends, low + width / 2)
-        return t, width * weights, self._prox_on(segment, centre + spread * t, v)
+        prox = local._prox_on(locate(bends, low + width / 2), spread * t, v)
+        return t, width * weights, prox._replace(point=prox.point + centre)
 
 
 def locate(boundaries: Array, x: Array) -> Array:

@@ -15,7 +15,7 @@ from rfjax.numerics.arrays import Array, is_traced
 from rfjax.numerics.breaks import GRID
 from rfjax.numerics.quadrature import Rule, normal_cdf, normal_pdf
 
-_STEP = np.array([-6.0, -2.5, 0.0, 2.5, 6.0])
+_STEP = np.array([-7.2, -2.8, 0.0, 2.8, 7.2])
 
 
 class Link(Part):
@@ -64,8 +64,8 @@ class Probits(Link):
         return _STEP * jnp.where(np.abs(_STEP) > 3, jnp.maximum(width, widest), width)
 
 
-def _logistic_probits(count: int = 12) -> Probits:
-    """The logistic link as a mixture of probits, right to 2e-9.
+def _logistic_probits(count: int = 14) -> Probits:
+    """The logistic link as a mixture of probits, right to 3e-10.
 
     A logistic variable is a normal one times twice a Kolmogorov one (Stefanski, 1991). The
     mixture is the Gauss rule of that distribution, in the square root of its variable.

@@ -119,7 +119,7 @@ def _sharp_places(gaps: Callable[[Array], Array], known: Array, count: int) -> A
     """
 
     def levels(x: Array) -> Array:
-        return (gaps(x)[..., None] + np.array([-5.0, 0.0, 5.0])).reshape(len(x), -1)
+        return (gaps(x)[..., None] + np.array([-6.2, 0.0, 6.2])).reshape(len(x), -1)
 
     return crossings(levels, jnp.sort(jnp.append(_SCAN, jnp.clip(known, -7.0, 7.0))), count)
 
@@ -308,9 +308,9 @@ class Classification(Teacher):
             return (y * intercept - bends(y[:, 0])) / (jnp.abs(y) * size + 1e-100)
 
         # The margin's scale is |y|, so panels shrink geometrically towards y = 0.
-        graded = np.outer([-1.0, 1.0], [0.25, 0.05, 0.008, 0.001])
+        graded = np.outer([-1.0, 1.0], np.geomspace(0.4, 2e-5, 8))
         known = (np.append(graded, 0.0) - 1) / jnp.maximum(self.noise, 1e-50)
-        noise, weights = rule.nested().normal(known, _sharp_places(gaps, known, 6))
+        noise, weights = rule.nested().normal(known, _sharp_places(gaps, known, 9))
         y = label * (1 + self.noise * noise)
         y = jnp.where(jnp.abs(y) < 1e-9, 1e-9, y)
         return self._margins(label, y, weights, overlap, norm, intercept, rule)

@@ -5,9 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rfjax.model.checks import brief
-from rfjax.model.kernels import Kernel
-from rfjax.model.losses import SquaredHinge
-from rfjax.model.part import Slot, pointwise
+from rfjax.model.part import Slot
 from rfjax.model.problem import Problem
 from rfjax.model.results import Result, Status, warn_of_failures
 from rfjax.numerics.arrays import (
@@ -17,8 +15,8 @@ from rfjax.numerics.arrays import (
     namespace,
     require_x64,
 )
+from rfjax.theory.interpolation import with_interpolation
 from rfjax.theory.saddle import Saddle
-from rfjax.theory.values import Values, saddle_values
 
 
 class Prediction(Result):
@@ -38,54 +36,6 @@ class Prediction(Result):
     prox_step: Array
     mean_curvature: Array
     residual: Array
-
-
-@pointwise
-def _far_margin(kernel: Kernel) -> tuple[Array, Array]:
-    """Whether a loss fades like exp(−margin) and never reaches its infimum, and that infimum."""
-    fades = (kernel.minimisers()[0] == jnp.inf) & (jnp.abs(kernel.slope(1e5)) < 1e-30)
-    return fades, kernel.value(1e5)
-
-
-def _solve_with_margins(saddle: Saddle, valid: Array) -> Values:
-    """As `saddle_values`, but where a fading loss separates at ridge 0, take the max margin.
-
-    Such a fit turns towards the max-margin one only like 1/log(1/λ), so no small ridge gets there.
-    """
-    ridgeless = detach(saddle.ridge) == 0
-    if saddle.teacher.task != "classification" or not (is_traced(ridgeless) or ridgeless.any()):
-        return saddle_values(saddle, valid)
-    fades, infimum = _far_margin(detach(saddle.kernel))
-    if not (is_traced(fades) or fades.any()):
-        return saddle_values(saddle, valid)
-
-    escapes = namespace(valid, ridgeless, fades).broadcast_to(
-        valid & ridgeless & fades, saddle.shape
-    )
-    hard = saddle.unchecked(kernel=SquaredHinge().kernel("classification"))
-    if is_traced(escapes):
-        blank = Values(*jnp.zeros((len(Values._fields), *escapes.shape)))
-        margin = jax.lax.cond(escapes.any(), lambda: saddle_values(hard, escapes), lambda: blank)
-    else:
-        margin = saddle_values(hard, escapes)
-    xp = namespace(margin, saddle, valid)
-
-    def diverged(value: Array) -> Array:
-        visible = xp.abs(value) > 1e-9 * margin.orthogonal_norm
-        return xp.where(visible, xp.where(value > 0, xp.inf, -xp.inf), 0.0)
-
-    separable = escapes & (margin.prox_step == xp.inf)
-    unbounded = margin._replace(
-        train_loss=infimum,
-        objective=infimum,
-        overlap=diverged(margin.overlap),
-        orthogonal_norm=xp.inf,
-        intercept=diverged(margin.intercept),
-        weight_norm=xp.inf,
-        status=Status.UNBOUNDED,
-    )
-    bounded = saddle_values(saddle, valid & ~separable)
-    return Values(*(xp.where(separable, a, b) for a, b in zip(unbounded, bounded, strict=True)))
 
 
 def _harmless(slot: Slot, value: Array) -> Array:
@@ -122,7 +72,7 @@ def predict(problem: Problem) -> Prediction:
         1.0 * (safe.features.has_mean() | safe.fit_intercept),
     )
     valid = problem.in_range() & saddle.kernel.in_range()
-    values = _solve_with_margins(saddle, valid)
+    values = with_interpolation(saddle, valid)
     xp = namespace(values, valid)
     status = xp.where(valid, detach(values.status), Status.INVALID).astype(np.int32)
     warn_of_failures(problem, status)

@@ -98,15 +98,18 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         spectrum.extremes()[1],
         spectrum.coupling(),
     )
-    # A huge ridge shrinks the predictions, and the jitter must stay far below them.
-    jitter = JITTER * scale / jnp.clip(1e-3 * saddle.ridge / largest, 1.0, 1e3)
-    easy_ridge = jnp.maximum(saddle.ridge, largest / jnp.maximum(scale, 1.0))
-    end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
     mirrored = teacher.is_symmetric()
-    centre = jnp.where(mirrored, 0.0, moments[0] * saddle.has_intercept)
-    setting = Setting(jitter, centre, scale, 1.0, 1.0 * mirrored)
     # By symmetry the intercept is 0.
     saddle = saddle.unchecked(has_intercept=jnp.where(mirrored, 0.0, saddle.has_intercept))
+    # A huge ridge shrinks the predictions, and the jitter must stay far below them, but above the
+    # rounding of an intercept.
+    shrinkage = jnp.clip(
+        1e-3 * saddle.ridge / largest, 1.0, jnp.where(saddle.has_intercept, 10, 1e6)
+    )
+    jitter = JITTER * scale / shrinkage
+    easy_ridge = jnp.maximum(saddle.ridge, largest / jnp.maximum(scale, 1.0))
+    end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
+    setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, 1.0, 1.0 * mirrored)
     first, easy = jax.vmap(
         lambda ridge, jitter: _first_guess(saddle.unchecked(ridge=ridge), moments, jitter)
     )(*jnp.exp(ends).T)
@@ -142,7 +145,9 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         passed = (place < 1) & (length < 0.1)
         lost = search.anchor_place < 0
         patience = jnp.where(lost, jnp.where(place == 1, 45, 100), jnp.where(place == 1, 10, 6))
-        failed = ~arrived & ~passed & (~jnp.isfinite(length) | (tries >= patience))
+        # With no data near a kink, the intercept only jumps to and fro across it.
+        jumping = (tries >= 2) & (jnp.abs(step[2]) > 1e9 * reach)
+        failed = ~arrived & ~passed & (~jnp.isfinite(length) | jumping | (tries >= patience))
 
         # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
         shifting = (1 - state.mean_curvature * jnp.exp(-x[3])) * (end - start)[0]

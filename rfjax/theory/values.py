@@ -39,6 +39,9 @@ class Values(NamedTuple):
     status: Array
 
 
+FAILURE = Values._make([np.nan] * len(Values._fields))._replace(status=Status.NOT_CONVERGED)
+
+
 def _regular(saddle: Saddle) -> tuple[Saddle, Array]:
     """The problem that is solved in place of a ridge of 0, and whether it is at the threshold."""
     ridgeless, spectrum = saddle.ridge == 0, lax.stop_gradient(saddle.spectrum)
@@ -94,8 +97,7 @@ def _values(saddle: Saddle, solution: Solution, critical: Array) -> Array:
     )
     row = jnp.stack(values)
     row = jnp.where(jnp.abs(row) > 1e-7 * _HUGE, jnp.inf * lax.stop_gradient(row), row)
-    failure = np.append(np.full(len(row) - 1, np.nan), Status.NOT_CONVERGED)
-    return jnp.where(good & ~jnp.isnan(row).any(), row, failure)
+    return jnp.where(good & ~jnp.isnan(row).any(), row, np.array(FAILURE))
 
 
 class _Unsolved(Part):
