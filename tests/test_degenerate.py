@@ -2,6 +2,7 @@
 
 import cvxpy as cp
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -159,3 +160,17 @@ def test_the_labels_may_have_any_unit(unit):
     result = predict(teacher, rf.Isotropic(), "lad", ridge=0.1 / unit, fit_intercept=True)
     usual = predict(rf.Regression(noise=0.3), rf.Isotropic(), "lad", ridge=0.1)
     assert_allclose(result.test_error / unit**2, usual.test_error)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "lad"])
+def test_the_constant_classifier_far_outside_the_box(loss):
+    features = rf.RandomFeatures("abs", [0.2, 0.004, 0.04])
+    result = predict(UNBALANCED, features, loss, [100, 7e4, 4e5], [1e6, 1e-8, 5e9])
+    assert_allclose(result.test_error, MINORITY)
+
+
+def test_a_curved_loss_interpolates_like_any_other():
+    result = predict(
+        rf.Regression(noise=0.3), rf.Isotropic(), lambda r: jnp.logaddexp(r, -r), 0.5, 0
+    )
+    assert_allclose([result.test_error, result.objective], [0.59, np.log(2)])

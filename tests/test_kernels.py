@@ -65,5 +65,5 @@ def test_kinks_are_found_and_close_ones_can_be_named():
 
 def test_links_against_scipy():
     x = np.linspace(-30, 30, 601)
-    assert_allclose(LINKS["logistic"](x), special.expit(x), atol=2e-9, rtol=0)
+    assert_allclose(LINKS["logistic"](x), special.expit(x), atol=3e-10, rtol=0)
     assert_allclose(LINKS["probit"](x), special.ndtr(x), rtol=1e-11)
