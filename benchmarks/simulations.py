@@ -1,8 +1,8 @@
 """Simulated figures and single fits, against scikit-learn, SciPy and Clarabel.
 
 A peer gets the same draws, shared between widths as ours are. For each width it gets whichever of
-its solvers and tolerances is fastest among those that come as close to the optimum as our
-certificate promises. It runs both as one process a core and as one threaded process, and its better
+its solvers and tolerances is fastest among those that reach, on the first trial, the gap that
+we promise. It runs both as one process a core and as one threaded process, and its better
 time counts. Times exclude our compilation and the peers' start-up.
 """
 
@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from joblib import Parallel, delayed, parallel_config
-from scipy import linalg, sparse
+from scipy import linalg, sparse, special
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import LinearSVC, LinearSVR
 from threadpoolctl import threadpool_limits
@@ -39,6 +39,7 @@ LOSSES = {
     "hinge": lambda y, z: np.maximum(1 - y * z, 0),
     "lad": lambda y, z: np.abs(z - y),
 }
+SLOPES = {"squared": lambda y, z: z - y, "logistic": lambda y, z: -y * special.expit(-y * z)}
 GAPS = {"squared": 1e-8, "logistic": 1e-8, "hinge": 1e-6, "lad": 1e-6}
 
 # Maps the features, the labels and the ridges to one row of weights a ridge.
@@ -106,31 +107,42 @@ def candidates(loss: str, shape: tuple[int, int], path: bool) -> list[list[Solve
     if loss == "squared":
         return [[partial(scipy_ridge, spectral=spectral)] for spectral in {False, path}]
     if loss == "logistic":
-        names = ["lbfgs", "newton-cg"] + ["newton-cholesky"] * int(shape[1] <= min(800, shape[0]))
+        names = ["newton-cg", "lbfgs"] + ["newton-cholesky"] * int(shape[1] <= min(800, shape[0]))
         fit = partial(scikit_learn, LogisticRegression, max_iter=2000)
-        return [[partial(fit, solver=s, tol=10.0**-e) for e in range(4, 11)] for s in names]
-    linear = partial(scikit_learn, LinearSVC, loss="hinge") if loss == "hinge" else LIBLINEAR_LAD
+        return [[partial(fit, solver=s, tol=10.0**-e) for e in range(5, 11)] for s in names]
+    linear = (
+        partial(scikit_learn, LinearSVC, loss="hinge")
+        if loss == "hinge"
+        else partial(scikit_learn, LinearSVR)
+    )
     liblinear = [partial(linear, tol=tol, max_iter=3000, random_state=0) for tol in (1e-6, 1e-9)]
     return [[partial(clarabel_fit, loss=loss, dual=dual)] for dual in (False, True)] + [liblinear]
 
 
-LIBLINEAR_LAD = partial(scikit_learn, LinearSVR)
+def error(loss: str, X: np.ndarray, y: np.ndarray, ridges: Any, weights: Any, best: Any) -> float:
+    """The relative duality gap, or for a kinked loss only the excess over the `best` objective."""
+    objective = objectives(loss, X, y, ridges, weights)
+    if loss not in SLOPES:
+        return np.max(objective / best - 1)
+    gradient = SLOPES[loss](y, weights @ X.T) @ X / len(X) + ridges[:, None] * weights
+    return np.max((gradient**2).sum(-1) / (2 * ridges * objective))
 
 
 def fastest(
     solvers: list[list[Solver]], loss: str, X: np.ndarray, y: np.ndarray, ridges: Any, best: Any
 ) -> Solver:
-    """The fastest solver that comes within the promised gap of the optimal objectives, `best`."""
+    """The fastest solver, on one thread, that reaches the gap that we promise."""
     timed: list[tuple[float, Solver]] = []
-    for tolerances in solvers:
-        for solver in tolerances:
-            took, weights = seconds(partial(solver, X, y, ridges), 1)
-            if np.all(objectives(loss, X, y, ridges, weights) <= best * (1 + GAPS[loss])):
-                again = seconds(partial(solver, X, y, ridges), 3)[0] if took < 0.02 else took
-                timed.append((min(took, again), solver))
-                break
-            if any(took > other for other, _ in timed):
-                break
+    with threadpool_limits(1):
+        for tolerances in solvers:
+            for solver in tolerances:
+                took, weights = seconds(partial(solver, X, y, ridges), 1)
+                if error(loss, X, y, ridges, weights, best) <= GAPS[loss]:
+                    again = seconds(partial(solver, X, y, ridges), 3)[0] if took < 0.02 else took
+                    timed.append((min(took, again), solver))
+                    break
+                if any(took > other for other, _ in timed):
+                    break
     return min(timed, key=lambda pair: pair[0])[1]
 
 
@@ -189,7 +201,7 @@ class Figure(NamedTuple):
 
 def figure_row(figure: Figure, trials: int) -> dict:
     problem = figure.problem()
-    rf.simulate(problem, figure.dim, trials)
+    rf.simulate(problem, figure.dim, 1)  # compile
     ours, runs = seconds(lambda: rf.simulate(problem, figure.dim, trials))
 
     X, y = figure.data(0, False)
@@ -212,7 +224,7 @@ def figure_row(figure: Figure, trials: int) -> dict:
     if figure.loss not in ("hinge", "lad"):  # whose solvers use one thread
         peer = min(peer, trials * seconds(lambda: figure.peer_trial(solvers, 0), 1)[0])
 
-    objective, error = np.transpose(results, (1, 2, 0)).reshape(2, *runs.shape)
+    objective, test_error = np.transpose(results, (1, 2, 0)).reshape(2, *runs.shape)
     return {
         "work": f"{figure.name}: {problem.size} points × {trials} trials, dim {figure.dim}",
         "ours": ours,
@@ -220,7 +232,7 @@ def figure_row(figure: Figure, trials: int) -> dict:
         "peer_name": figure.peer,
         "target": figure.target,
         "accuracy": _accuracy(runs.gap, objective, runs.objective)
-        + f", test errors within {np.abs(error / runs.test_error - 1).max():.0e}",
+        + f", test errors within {np.abs(test_error / runs.test_error - 1).max():.0e}",
     }
 
 
@@ -241,7 +253,7 @@ def fit_row(loss: str, rows: int, width: int, ridge: float) -> dict:
     solvers = candidates(loss, X.shape, False)
     if loss == "squared":
         ridge_fit = partial(scikit_learn, Ridge)
-        iterative = [partial(ridge_fit, solver="lsqr", tol=10.0**-e) for e in range(4, 11)]
+        iterative = [partial(ridge_fit, solver="lsqr", tol=10.0**-e) for e in (6, 8, 10)]
         solvers = [[partial(ridge_fit, solver="cholesky")], iterative]
     solver = fastest(solvers, loss, X, y, ridges, fit.objective)
     peer, weights = seconds(lambda: solver(X, y, ridges), repeats)
@@ -336,6 +348,7 @@ def figures(quick: bool) -> list[Figure]:
 
 FITS = [
     ("logistic", 200, 20, 1e-2),
+    ("logistic", 1200, 120, 1e-4),
     ("logistic", 1200, 480, 1e-4),
     ("logistic", 1200, 2400, 1e-4),
     ("logistic", 20_000, 500, 1e-3),
