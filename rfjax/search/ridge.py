@@ -38,7 +38,7 @@ def _ridge_axis(problem: Problem) -> tuple[Axis, Array]:
     unit = xp.where(unit > 1e-12 * largest, unit, largest)
     low = unit * xp.maximum(3e-3 * smallest / largest, 1e-12)
     bottom = xp.where(problem.teacher.allows_no_ridge(), 0.0, 1e-6 * low)
-    return Axis(bottom, low, 3 * unit, top, 2.0), xp.asarray(far.test_error)
+    return Axis(bottom, low, 3 * unit, top, 2.4), xp.asarray(far.test_error)
 
 
 def best_ridge(problem: Problem) -> tuple[Array, Array]:
