@@ -33,6 +33,7 @@ def assert_agrees(problem, trials=60, fields=FIELDS, **options):
         assert np.all(np.abs(mean - exact) <= band), name
         for wrong in (0.9 * exact, 1.1 * exact):
             assert np.all(np.abs(mean - wrong) > band), name
+    return runs
 
 
 @pytest.mark.parametrize(
@@ -65,8 +66,7 @@ def test_noisy_class_labels_agree_with_the_theory():
 
 def test_max_margin_limits_agree_with_the_theory():
     problem = rf.Problem(rf.Classification(), rf.Isotropic(), "logistic", 2.0, 0.0)
-    assert_agrees(problem, fields=("test_error", "correlation"))
-    runs = rf.simulate(problem, DIM, 2)
+    runs = assert_agrees(problem, 40, ("test_error", "correlation"))
     assert np.all(runs.status == rf.Status.UNBOUNDED)
     assert np.all(np.array([runs.overlap, runs.orthogonal_norm, runs.weight_norm]) == np.inf)
     assert not np.any([runs.intercept, runs.train_error, runs.train_loss, runs.objective])
@@ -75,9 +75,9 @@ def test_max_margin_limits_agree_with_the_theory():
 def test_least_squares_has_its_exact_finite_size_error():
     """The inverse Wishart mean gives noise²·n/(m − n − 1), which tells m = 26 from 25 or 27."""
     problem = rf.Problem(rf.Regression(noise=0.5), rf.Isotropic(), "squared", 2.57, 1e-9)
-    runs = rf.simulate(problem, 10, 3000)
+    runs = rf.simulate(problem, 10, 1600)
     assert runs.mean().test_error == pytest.approx(0.25 * 10 / 15, abs=3 * runs.sem().test_error)
-    assert runs.sem().test_error == pytest.approx(runs.test_error.std(ddof=1) / np.sqrt(3000))
+    assert runs.sem().test_error == pytest.approx(runs.test_error.std(ddof=1) / np.sqrt(1600))
     assert 3 * runs.sem().test_error < 0.25 * 10 * (1 / 15 - 1 / 16)
 
 

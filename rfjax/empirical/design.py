@@ -162,14 +162,16 @@ class Design:
         return np.full(self.stack, value)
 
     def held_rows(self, rows: int) -> int:
-        """The rows that forms hold. Like the columns they halve, so that few shapes compile."""
+        """The rows that forms hold. They halve from the most, so that few shapes compile."""
         held = self.rows
         while held >= 2 * max(rows, _SMALL):
             held = (held + 1) // 2
         return held
 
     def held_columns(self, width: int) -> int:
-        return min(self.columns, power_of_two(width, _SMALL))
+        """The columns that forms hold: a power of two, or for large ones 3/4 of it."""
+        held = power_of_two(width, _SMALL)
+        return min(self.columns, 3 * held // 4 if 2 * _SMALL < width <= 3 * held // 4 else held)
 
     @cached_property
     def _column_energy(self) -> np.ndarray:

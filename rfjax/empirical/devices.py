@@ -103,17 +103,13 @@ def require_memory(needed: float, what: str, remedy: str) -> None:
 
 def stack_size(count: int, trial_bytes: float) -> int:
     """How many of `count` trials to solve in one call. Few sizes occur, since each compiles."""
-    devices = min(jax.local_device_count(), count)
-    devices = min(d for d in range(devices, 1 + jax.local_device_count()) if _divides(d))
+    local = jax.local_device_count()
+    devices = next(d for d in range(min(local, count), local + 1) if local % d == 0)
     share = math.ceil(count / devices)
     if on_cpu():
         return devices * (4 if share >= 16 and 4 * trial_bytes <= _CPU_STACK_BYTES else 1)
     most = max(1, min(_ACCELERATOR_STACK_BYTES, _memory() // 4) // trial_bytes)
     return devices * math.ceil(share / math.ceil(share / most))
-
-
-def _divides(devices: int) -> bool:
-    return jax.local_device_count() % devices == 0
 
 
 def check(stop: Event) -> None:

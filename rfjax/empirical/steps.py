@@ -103,20 +103,20 @@ def begin(
     task: Task, near: Array, multiplier: Array, smoothing: Array, penalty: Array, direct: bool
 ) -> Rows:
     """Start from w = 0, with the loss expanded round a guess of the predictions and slopes."""
-    zero, damping = np.zeros(len(near)), _LEAST_DAMPING * (penalty == 0)
-    totals, nothing = np.zeros((len(near), len(Totals._fields))), np.zeros(np.shape(near))
+    zero, nothing = np.zeros(len(near)), np.zeros(np.shape(near))
     rows = Rows(
-        near,
-        nothing,
-        nothing,
-        totals,
-        zero,
-        (nothing, nothing),
-        multiplier,
-        smoothing,
-        zero - 1,
-        damping,
+        prediction=near,
+        point=nothing,
+        slope=nothing,
+        totals=np.zeros((len(near), len(Totals._fields))),
+        length=zero,
+        model=(nothing, nothing),
+        multiplier=multiplier,
+        smoothing=smoothing,
+        age=zero - 1,
+        damping=_LEAST_DAMPING * (penalty == 0),
     )
+    # An empty step evaluates the loss at the guess, with no second program to compile.
     rows = advance(task, rows, Step(nothing, np.zeros((len(near), 2))), zero == 0, direct=direct)
     slope, curvature = map(np.asarray, rows.model)
     return rows._replace(prediction=nothing, model=(slope - curvature * near, curvature))
