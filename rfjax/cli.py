@@ -57,7 +57,7 @@ class Options(NamedTuple):
     samples_per_dim: str | None = _option(
         "NUMS", f"m/n. Default: 3, or {sweep.SAMPLES} if nothing else is swept."
     )
-    ridge: str = _option("NUMS", "0 is the least-norm or max-margin limit.", "1e-6")
+    ridge: str = _option("NUMS", "0 is the least-norm or max-margin limit.", "1e-5")
     fit_intercept: bool = _option("", "Fit an unpenalised intercept.", False, "--fit-intercept")
     task: str | None = _option(
         "NAME", "classification (default) or regression.", None, "--task", "--teacher"
@@ -76,7 +76,7 @@ class Options(NamedTuple):
     level: str | None = _option("NUMS", "Level of the quantile loss. Default: 0.5.")
     simulate: bool = _option("", "Check the prediction by simulation.", True)
     dim: int = _option("N", "Input dimension to simulate at.", 200)
-    trials: int = _option("N", "Fits at each point; 0 is no simulation.", 30)
+    trials: int = _option("N", "Fits at each point; 0 is no simulation.", 80)
     seed: int = _SEED
     formulation: str = _option("NAME", "Train on real features, or on gaussian ones.", "features")
     test_samples: int = _option("N", "Fresh inputs that measure a test error.", 2000)
