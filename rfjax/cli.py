@@ -76,7 +76,7 @@ class Options(NamedTuple):
     level: str | None = _option("NUMS", "Level of the quantile loss. Default: 0.5.")
     simulate: bool = _option("", "Check the prediction by simulation.", True)
     dim: int = _option("N", "Input dimension to simulate at.", 200)
-    trials: int = _option("N", "Fits at each point; 0 is no simulation.", 80)
+    trials: int = _option("N", "Fits at each point; 0 is no simulation.", 100)
     seed: int = _SEED
     formulation: str = _option("NAME", "Train on real features, or on gaussian ones.", "features")
     test_samples: int = _option("N", "Fresh inputs that measure a test error.", 2000)
