@@ -236,6 +236,17 @@ def test_minimize_slides_along_the_edge_of_the_allowed_values():
     assert best.prediction.test_error == pytest.approx(0.2, abs=1e-6)
 
 
+def test_new_values_do_not_recompile(caplog):
+    def search(noise, count):
+        rf.optimal_ridge(linear(noise, np.linspace(0.5, 4, count)))
+        rf.minimize(lambda p: budget(p).replace(noise=noise), {"place": 1.0, "ridge": 1.0})
+
+    search(0.5, 40)
+    with jax.log_compiles():
+        search(0.8, 70)
+    assert "Compiling" not in caplog.text
+
+
 def test_minimize_says_when_it_runs_out_of_steps():
     with pytest.warns(RuntimeWarning, match="ran out of steps"):
         best = rf.minimize(budget, {"place": 0.0, "ridge": 5.0}, steps=2)

@@ -101,7 +101,8 @@ def _search_on_host(
         if not len(open_) or values.shape[1] == MAX_SAMPLES:
             return best, ~np.isin(np.arange(count), open_)
         size = max(len(open_), min(count, _FEW))
-        trial = setter(select(points, np.resize(open_, size)), np.resize(value, size))
+        some = points if len(open_) == count else select(points, np.resize(open_, size))
+        trial = setter(some, np.resize(value, size))
         error = np.asarray(probe(trial).test_error)[: len(open_)]
         values, errors = _with_sample(values, errors, value, error)
 
