@@ -77,6 +77,10 @@ class Kernel(Part):
         where the prox changes sign. Results have the shape (panels, rule.order).
         """
 
+    def value_at_nodes(self, z: Array, g: Array) -> Array:
+        """The loss at the prox and slope that `nodes` gave."""
+        return self.value(z)
+
 
 def clip_to(edges: Array, t: Array) -> Array:
     """Move each `t` outside the sorted `edges` to the nearer end."""
@@ -163,6 +167,10 @@ class Polyline(Kernel):
         t = low + width * fractions
         prox = local._prox_on(locate(bends, low + width / 2), spread * t, v)
         return t, width * weights, prox._replace(point=prox.point + centre)
+
+    def value_at_nodes(self, z: Array, g: Array) -> Array:
+        # Within a panel the slope is linear, so one look-up serves all its nodes.
+        return self.value(z[..., :1]) + (z - z[..., :1]) * (g + g[..., :1]) / 2
 
 
 def locate(boundaries: Array, x: Array) -> Array:

@@ -11,7 +11,7 @@ from rfjax.model.features import Features
 from rfjax.model.losses import as_loss
 from rfjax.model.part import Part, number
 from rfjax.model.teachers import Teacher
-from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.arrays import Array, is_traced, require_x64
 
 SAMPLES = Interval(1.0)
 
@@ -77,12 +77,7 @@ class Problem(Part):
             changes["samples_per_dim"] = (
                 as_numbers("samples", changes.pop("samples"), SAMPLES) / dim
             )
-        for name in ("teacher", "features", "loss"):
-            part = changes.get(name, getattr(self, name))
-            if isinstance(part, Part):
-                inner = {f.name for f in dataclasses.fields(part) if f.init} & changes.keys()
-                if inner:
-                    changes[name] = part.replace(**{key: changes.pop(key) for key in inner})
+        changes = _delegate(self, changes)
         return super().replace(**changes)
 
     @property
@@ -112,3 +107,26 @@ class Problem(Part):
         """The inputs that were given as arrays and differ between points."""
         arrays = {name: x for name, x in self.inputs().items() if x.ndim}
         return {name: x for name, x in arrays.items() if x.size and np.any(x != x.flat[0])}
+
+
+def _delegate(part: Part, changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes`, with those that name an argument of an inner part made to that part."""
+    own = [field.name for field in dataclasses.fields(part) if field.init]
+    for name in own:
+        inner = changes.get(name, getattr(part, name))
+        if isinstance(inner, Part) and not changes.keys() <= set(own):
+            others = _delegate(inner, {key: changes[key] for key in changes.keys() - set(own)})
+            taken = {
+                f.name: others.pop(f.name) for f in dataclasses.fields(inner) if f.name in others
+            }
+            if taken:
+                changes = {key: changes[key] for key in own if key in changes} | others
+                changes[name] = inner.replace(**taken)
+    return changes
+
+
+def require_problem(problem: Any, name: str = "problem") -> None:
+    """The checks with which every solver of a `Problem` begins."""
+    require_x64()
+    if not isinstance(problem, Problem):
+        raise TypeError(f"{name} must be a Problem, got {brief(problem)}")

@@ -251,7 +251,7 @@ class Classification(Teacher):
     flip: Array = number(Interval(0.0, 0.5), default=0.0)
     noise: Array = number(NON_NEGATIVE, default=0.0)
     # Noise costs a second integral, and `jit` must know whether to compile it.
-    _noisy: bool = eqx.field(static=True, init=False, default=False)
+    noisy: bool = eqx.field(static=True, init=False, default=False)
 
     task: ClassVar[str] = "classification"
     branches: ClassVar[int] = 2  # the labels +1 and −1
@@ -259,10 +259,10 @@ class Classification(Teacher):
     def __post_init__(self) -> None:
         self.link = as_link(self.link)
         self._check_numbers()
-        self._noisy = is_traced(self.noise) or bool(np.any(self.noise))
+        self.noisy = is_traced(self.noise) or bool(np.any(self.noise))
 
     def in_range(self) -> Array:
-        return super().in_range() & (self._noisy | (self.noise == 0))
+        return super().in_range() & (self.noisy | (self.noise == 0))
 
     def allows_no_ridge(self) -> Array:
         return self.noise == 0
@@ -275,7 +275,7 @@ class Classification(Teacher):
 
     @property
     def integrals(self) -> int:
-        return 1 + self._noisy + self.link.integrals
+        return 1 + self.noisy + self.link.integrals
 
     def chance(
         self, label: Array, mean: Array, sd: Array, rule: Rule = FINE
@@ -299,7 +299,7 @@ class Classification(Teacher):
 
     def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
         label = jnp.full(1, 1.0 - 2 * rule.branch)
-        if not self._noisy:
+        if not self.noisy:
             return self._margins(label, label, np.ones(1), overlap, norm, intercept, rule)
         size = jnp.sqrt(overlap**2 + norm**2)
 
@@ -329,7 +329,7 @@ class Classification(Teacher):
         size = jnp.sqrt(overlap**2 + norm**2)
         # Given t, the field s has the mean lean·t and the deviation doubt.
         lean, doubt = jnp.sign(y) * overlap / size, norm / size
-        inner = rule.nested().nested() if self._noisy else rule.nested()
+        inner = rule.nested().nested() if self.noisy else rule.nested()
 
         def density(t: Array, share: Array) -> Density:
             # s and h are a rotation of t and an independent normal ζ.

@@ -6,6 +6,7 @@ fixed sizes limit both, bound the memory, and let Ctrl-C in between them.
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -21,21 +22,31 @@ from rfjax.numerics.arrays import Array, is_traced
 _POINTS = PartitionSpec("points")
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    """The cores that this process may use, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), ("points",))
 
 
-def _chunk_size(count: int, cost: int) -> int:
-    """Points in a chunk, for points that each need `cost` times the usual memory."""
-    sizes = (1, 64) if jax.default_backend() == "cpu" else (256, 4096, 65536)
-    share = -(-count // jax.device_count())
-    size = next((size for size in sizes if 4 * size >= share), sizes[-1])
-    return max(size // cost, 1) * jax.device_count()
+def _chunking(count: int, cost: int) -> tuple[int, int]:
+    """A device's share of a chunk, for points that need `cost` times the usual memory, and how
+    many devices take one. A batch that is no more than a full share stays on one."""
+    sizes = (1, 64) if on_cpu() else (256, 4096, 65536)
+    devices = jax.device_count() if count > sizes[1] else 1
+    size = next((size for size in sizes if 4 * size * devices >= count), sizes[-1])
+    return max(size // cost, 1), devices
 
 
-def _on_every_device(function: Callable[[Any], Array], chunk: Any) -> Array:
+def _on_devices(function: Callable[[Any], Array], devices: int, chunk: Any) -> Array:
     mapped = jax.vmap(function)
-    if jax.device_count() == 1:
+    if devices == 1:
         return mapped(chunk)
     # The loops end at different times on different devices, which the default check forbids.
     spread = jax.shard_map(
@@ -44,19 +55,19 @@ def _on_every_device(function: Callable[[Any], Array], chunk: Any) -> Array:
     return jax.lax.with_sharding_constraint(spread(chunk), NamedSharding(_mesh(), PartitionSpec()))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _packed_chunk(
-    function: Callable[[Any], Array], structure: Any, own: tuple, rows: Array
+    function: Callable[[Any], Array], devices: int, structure: Any, own: tuple, rows: Array
 ) -> Array:
     """One chunk, whose numbers come in one matrix because each argument takes time to pass."""
     columns = jnp.split(rows, np.cumsum([math.prod(shape) for shape in own])[:-1], axis=1)
     leaves = [x.reshape(len(rows), *shape) for x, shape in zip(columns, own, strict=True)]
-    return _on_every_device(function, structure.unflatten(leaves))
+    return _on_devices(function, devices, structure.unflatten(leaves))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _traced_chunks(
-    function: Callable[[Any], Array], shape: tuple, own: tuple, size: int, points: Any
+    function: Callable[[Any], Array], devices: int, shape: tuple, own: tuple, size: int, points: Any
 ) -> Array:
     count = math.prod(shape)
     leaves, structure = jax.tree.flatten(points)
@@ -67,15 +78,13 @@ def _traced_chunks(
         return padded.reshape(-(-count // size), size, *own)
 
     chunks = jax.tree.unflatten(structure, map(chunked, leaves, own))
-    values = jax.lax.map(partial(_on_every_device, function), chunks)
+    values = jax.lax.map(partial(_on_devices, function, devices), chunks)
     return values.reshape(-1, values.shape[-1])[:count].T.reshape(-1, *shape)
 
 
 @cache
 def _threads() -> ThreadPoolExecutor:
-    """XLA runs a chunk's small loops on one core, so chunks run side by side."""
-    several = jax.default_backend() == "cpu" and jax.device_count() == 1
-    return ThreadPoolExecutor(os.cpu_count() if several else 1)
+    return ThreadPoolExecutor(cores())
 
 
 def map_points(
@@ -93,9 +102,10 @@ def map_points(
     count = math.prod(shape)
     if count == 0:
         return np.zeros((width, *shape))
-    size = _chunk_size(count, cost)
+    share, devices = _chunking(count, cost)
+    size = share * devices
     if is_traced(points):
-        return _traced_chunks(function, shape, own, size, points)
+        return _traced_chunks(function, devices, shape, own, size, points)
 
     leaves, structure = jax.tree.flatten(points)
     ends = np.cumsum([0, *map(math.prod, own)])
@@ -114,13 +124,12 @@ def map_points(
             for columns, leaf in varying:
                 rows[:, columns] = leaf[index].reshape(size, -1)
         with jax.core.eval_context():
-            chunk = np.asarray(_packed_chunk(function, structure, own, rows))
+            chunk = np.asarray(_packed_chunk(function, devices, structure, own, rows))
         values[:, first : first + size] = chunk[: count - first].T
 
-    if count <= size:
-        run(0)
-    else:
-        # Submitting a block at a time keeps the queue short, and so quick to interrupt.
-        for block in range(0, count, 256 * size):
-            list(_threads().map(run, range(block, min(block + 256 * size, count), size)))
+    # XLA runs a chunk's small loops on one core, so on a lone CPU chunks run side by side.
+    each: Callable = _threads().map if on_cpu() and devices == 1 and count > size else map
+    # Submitting a block at a time keeps the queue short, and so quick to interrupt.
+    for block in range(0, count, 256 * size):
+        list(each(run, range(block, min(block + 256 * size, count), size)))
     return values.reshape(width, *shape)

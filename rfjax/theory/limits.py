@@ -22,7 +22,7 @@ from jax.nn import sigmoid, softplus
 from rfjax.model.checks import POSITIVE, Interval, as_name, as_numbers, brief, common_shape
 from rfjax.model.functions import Function
 from rfjax.model.part import pointwise
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.model.teachers import Classification, Regression
 from rfjax.numerics.arrays import Array, zero_where
 from rfjax.numerics.breaks import GRID
@@ -49,7 +49,7 @@ def _explained(teacher: Classification, log_ratio: Array) -> Array:
     t, dt = _RULE.normal(steps, -steps)
     chance, lift = teacher.chance(_LABELS, _LABELS * lean * t, doubt)
     density, slope = chance.sum(0) + 1e-30, (_LABELS * lift).sum(0)
-    if not teacher._noisy:
+    if not teacher.noisy:
         return dt @ (slope**2 / density) + 1e-100
     # A label seen as 1 + noise·ε > 0 is less likely to stem from −1 than from 1, by these odds.
     noise = jnp.maximum(teacher.noise, 1e-3)
@@ -214,8 +214,7 @@ def bayes_error(problem: Problem) -> jax.Array:
     >>> round(float(rf.bayes_error(problem)), 6)
     0.25
     """
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a Problem, got {brief(problem)}")
+    require_problem(problem)
     teacher, defined = problem.teacher, problem.in_range() & np.ones(problem.shape, bool)
     if isinstance(teacher, Classification):
         error = _bayes_classification

@@ -56,6 +56,7 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
     gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
     density = law.density(t, gain * norm / law.spread[:, None, None])
     p, s, h, ss, sh, hh = (weight * x for x in density)
+    loss = kernel.value_at_nodes(z, g)
     g, c, total = gain * g, gain**2 * c, jnp.sum  # c = g′
 
     # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.
@@ -81,7 +82,7 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
         [square, *(2 * x for x in by_square)],
         [curvature, *map(total, by_curvature)],
         [
-            total(kernel.value(z) * p),
+            total(loss * p),
             *(a - v * b for a, b in zip(by_envelope, by_square, strict=True)),
         ],
         [total(error * p), *by_error],

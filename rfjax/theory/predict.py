@@ -4,16 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rfjax.model.checks import brief
 from rfjax.model.part import Slot
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.model.results import Result, Status, warn_of_failures
 from rfjax.numerics.arrays import (
     Array,
     detach,
     is_traced,
     namespace,
-    require_x64,
 )
 from rfjax.theory.interpolation import with_interpolation
 from rfjax.theory.saddle import Saddle
@@ -59,9 +57,7 @@ def predict(problem: Problem) -> Prediction:
     >>> round(float(rf.predict(problem).test_error), 4)
     0.1431
     """
-    require_x64()
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a Problem, got {brief(problem)}")
+    require_problem(problem)
     safe = problem.map_numbers(_harmless) if is_traced(problem) else problem
     saddle = Saddle(
         safe.teacher.prepared(),

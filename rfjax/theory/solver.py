@@ -60,7 +60,8 @@ def _first_guess(saddle: Saddle, moments: tuple[Array, Array, Array], jitter: Ar
     feedback = -dv / alpha * active / (1 + v / alpha) ** 2
     variance = overlap * drive * bias + feedback * jnp.maximum(misfit + jitter**2, 1e-4 * power)
     variance /= jnp.maximum(1 - feedback, jnp.where(active < 1, 0.2, 0.01))
-    return jnp.stack([drive, jnp.log(variance) / 2, intercept, log_tau])
+    # A one-sided loss does not hold wide margins back, so its weights are larger.
+    return jnp.stack([drive / active, jnp.log(variance / active) / 2, intercept, log_tau])
 
 
 def _advance(x: Array, step: Array) -> Array:
