@@ -15,9 +15,15 @@ import rfjax as rf
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["numerics", "model", "theory", "empirical", "search", "report"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCTESTED = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "rfjax").rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
 EXAMPLES = {
     page.name: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in PAGES
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 }
 
@@ -30,9 +36,18 @@ def test_examples_run(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_docstring_examples():
-    outcome = doctest.testmod(importlib.import_module("rfjax.theory.predict"))
+@pytest.mark.parametrize("module", DOCTESTED)
+def test_docstring_examples(module):
+    plt.switch_backend("agg")
+    outcome = doctest.testmod(importlib.import_module(module))
+    plt.close("all")
     assert outcome.attempted and not outcome.failed
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
 
 
 def test_the_reference_lists_every_public_name():
@@ -43,7 +58,7 @@ def test_the_reference_lists_every_public_name():
 def test_imports_run_one_way():
     for rank, layer in enumerate(LAYERS):
         allowed = set(LAYERS[: rank + 1]) - ({"theory"} if layer == "empirical" else set())
-        for path in (ROOT / "rfjax" / layer).glob("*.py"):
+        for path in (ROOT / "rfjax" / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rfjax"):
                     assert node.module.split(".")[1] in allowed, (path.name, node.module)

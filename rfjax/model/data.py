@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rfjax.model.part import Part, number
-from rfjax.model.teachers import Bends, Density, Law, Teacher, gaussian_mixture
+from rfjax.model.teachers import Bends, Density, Law, Teacher, along, gaussian_mixture
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.quadrature import Rule, normal_cdf
 
@@ -89,7 +89,7 @@ class DataTeacher(Teacher):
 
         def density(t: Array, share: Array) -> Density:
             # Within a cell s, h and t are jointly normal.
-            p, mean, variance, lean = (x.reshape(-1, *[1] * (t.ndim - 1)) for x in columns)
+            p, mean, variance, lean = (along(t, x) for x in columns)
             s, h = mean + lean * t, share * t
             seconds = s * s + variance - lean**2, s * h - lean * share, h * h + 1 - share**2
             return Density(p, *(p * moment for moment in (s, h, *seconds)))

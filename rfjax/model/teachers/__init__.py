@@ -1,0 +1,16 @@
+"""Teachers: how labels arise from a standard normal field."""
+
+from rfjax.model.teachers.base import Bends, Density, Law, Teacher, along, gaussian_mixture
+from rfjax.model.teachers.classification import Classification
+from rfjax.model.teachers.regression import Regression
+
+__all__ = [
+    "Bends",
+    "Classification",
+    "Density",
+    "Law",
+    "Regression",
+    "Teacher",
+    "along",
+    "gaussian_mixture",
+]
