@@ -21,7 +21,7 @@ FEATURES = ("gaussian", "orthogonal", "isotropic", "covariance")
 
 
 def draw(random, task, link, loss, features, count) -> rf.Problem:
-    """`count` random points of one structure, with an intercept only if the features have a mean."""
+    """`count` random points of one structure, without `fit_intercept`."""
 
     def log_uniform(low, high, *axes):
         return np.exp(random.uniform(np.log(low), np.log(high), (count, *axes)))
