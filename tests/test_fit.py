@@ -106,13 +106,22 @@ def test_large_fits_match_scikit_learn(width):
 
 
 @pytest.mark.parametrize("width", [NARROW, WIDE])
-def test_a_ridge_path_matches_scikit_learn(width):
+def test_a_ridge_path_matches_scikit_learn(width, monkeypatch):
+    monkeypatch.delattr(attempts.Attempts, "descend")  # which would hide a fault in the path
     X, y = data(width, "regression")
     ridges = np.random.default_rng(0).permutation(np.geomspace(1e-6, 100, 8))
     ours = rf.fit(X, y, "squared", ridges, "regression", True)
     theirs = Ridge(ROWS * ridges).fit(X, np.tile(y[:, None], 8))
     np.testing.assert_allclose(ours.weights, theirs.coef_, atol=1e-8)
     np.testing.assert_allclose(ours.intercept, theirs.intercept_, atol=1e-8)
+
+
+def test_a_tall_fit_is_solved_in_one_step(monkeypatch):
+    """Its Gram matrix is built in parts, and a later attempt must not hide a fault in them."""
+    monkeypatch.delattr(attempts.Attempts, "descend")
+    X, y = data(410, "regression", rows=2101)
+    ours, theirs = rf.fit(X, y, "squared", 1e-3, "regression", True), Ridge(2.101).fit(X, y)
+    np.testing.assert_allclose(ours.weights, theirs.coef_, atol=1e-10)
 
 
 @pytest.mark.parametrize("loss", ["squared", "lad", "huber"])

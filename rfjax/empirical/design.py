@@ -45,12 +45,12 @@ class View(NamedTuple):
     recover: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray | None]]
 
 
-def corner(features: Array, width: Array, shape: tuple[int, int]) -> Array:
+def _corner(features: Array, width: Array, shape: tuple[int, int]) -> Array:
     """The top left corner, with zeros beyond the first `width` columns."""
     return jnp.where(jnp.arange(shape[1]) < width, features[: shape[0], : shape[1]], 0.0)
 
 
-_corner = per_trial(corner)
+_cut = per_trial(_corner)
 
 
 @per_trial
@@ -120,7 +120,7 @@ def _rotate(
 ) -> tuple[Primal, Array, Array]:
     """The features in the basis of their singular vectors, without those that are only rounding."""
     present = (jnp.arange(shape[0]) < rows)[:, None]
-    seen = jnp.where(present, corner(features, width, shape), 0.0)
+    seen = jnp.where(present, _corner(features, width, shape), 0.0)
     mean = centred * seen.sum(0) / rows
     left, sizes, basis = jnp.linalg.svd(jnp.where(present, seen - mean, 0.0), full_matrices=False)
     rounding = 4 * jnp.sqrt(rows + width) * jnp.finfo(float).eps * sizes[0]
@@ -217,7 +217,7 @@ class Design:
         def build() -> View:
             features = self.features
             if (shape[0], width) != (self.rows, self.columns):
-                features = _corner(features, self.each(width), shape=shape)
+                features = _cut(features, self.each(width), shape=shape)
             energy = self._column_energy[:, : shape[1]] * (np.arange(shape[1]) < width)
             return View(Primal(features, _single(features), energy * shape[0] / self.rows), recover)
 

@@ -12,9 +12,9 @@ from rfjax.empirical.linear import (
     Method,
     cholesky_solve,
     conjugate_gradients,
-    gram,
     on_curved_rows,
     single,
+    weighted_gram,
 )
 from rfjax.numerics.arrays import Array
 
@@ -89,9 +89,7 @@ class Primal(NamedTuple):
 
 
 def _hessian(features: Array, root: Array, one: Array, shift: Array) -> Array:
-    """XᵀDX + diag(shift) for √D = `root`, where X ends with a column of `one`."""
-    columns = jnp.vstack([features.T * root, one * root])
-    return gram(columns) + shift * jnp.eye(len(shift), dtype=features.dtype)
+    return weighted_gram(features, root, one) + shift * jnp.eye(len(shift), dtype=features.dtype)
 
 
 class Dual(NamedTuple):

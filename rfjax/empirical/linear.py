@@ -11,6 +11,11 @@ from jax import lax
 from rfjax.empirical.devices import on_cpu
 from rfjax.numerics.arrays import Array
 
+# From this size on, it pays to skip the mirrored blocks of a Gram matrix.
+_SYMMETRY_FROM = 400
+# A tall matrix is transposed this many rows at a time, which stay in a CPU's cache.
+_CACHED_ROWS = 1024
+
 
 class Method(IntEnum):
     """A method that is not good enough gives way to the next."""
@@ -28,7 +33,30 @@ def single(values: Array) -> Array:
 def gram(rows: Array) -> Array:
     """rows·rowsᵀ. The barrier keeps this layout, in which a CPU is twice as fast."""
     rows = lax.optimization_barrier(rows)
-    return rows @ rows.T
+    if min(rows.shape) < _SYMMETRY_FROM:
+        return rows @ rows.T
+    top, bottom = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    across = bottom @ top.T
+    return jnp.block([[gram(top), across.T], [across, gram(bottom)]])
+
+
+def weighted_gram(features: Array, root: Array, one: Array) -> Array:
+    """XᵀDX for √D = `root`, where X is `features` and then a column of `one`."""
+
+    def part(features: Array, root: Array) -> Array:
+        return gram(jnp.vstack([features.T * root, one * root]))
+
+    parts = math.ceil(len(root) / _CACHED_ROWS)
+    if parts <= 2 or not on_cpu():
+        return part(features, root)
+    height = math.ceil(len(root) / parts)
+
+    def add(count: Array, total: Array) -> Array:
+        top = jnp.minimum(count * height, len(root) - height)
+        some, scale = (lax.dynamic_slice_in_dim(x, top, height) for x in (features, root))
+        return total + part(some, scale * (top + jnp.arange(height) >= count * height))
+
+    return lax.fori_loop(0, parts, add, jnp.zeros((features.shape[1] + 1,) * 2, features.dtype))
 
 
 def cholesky_solve(matrix: Array, right: Array) -> Array:

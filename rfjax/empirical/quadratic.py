@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rfjax.empirical.certificate import Certificate, certify
-from rfjax.empirical.design import Design, corner
+from rfjax.empirical.design import Design
 from rfjax.empirical.devices import per_trial
-from rfjax.empirical.linear import gram, shifted_solves
+from rfjax.empirical.linear import shifted_solves, weighted_gram
 from rfjax.empirical.steps import Task
 from rfjax.numerics.arrays import Array
 
@@ -42,11 +42,12 @@ def _primal(
     *,
     columns: int,
 ) -> Array:
-    seen = corner(features, width, (len(root), columns))
-    scaled = seen.T * root - jnp.outer((free * root) @ seen, free)
-    weights = shifted_solves(
-        gram(scaled), (root * (target - free * (free @ target))) @ seen, penalties
-    )
+    seen, used = features[: len(root), :columns], jnp.arange(columns) < width
+    bordered = weighted_gram(seen, root, jnp.ones(()))
+    mean = jnp.any(free != 0) * bordered[-1, :-1] / jnp.sqrt(bordered[-1, -1])
+    matrix = jnp.where(used & used[:, None], bordered[:-1, :-1] - jnp.outer(mean, mean), 0.0)
+    right = (root * (target - free * (free @ target))) @ seen
+    weights = shifted_solves(matrix, jnp.where(used, right, 0.0), penalties)
     return jnp.pad(weights, [(0, 0), (0, features.shape[1] - columns)])
 
 
