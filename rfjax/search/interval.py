@@ -75,8 +75,9 @@ def advise(places: Array, values: Array) -> Advice:
     level, rise = excess[:, :-1], xp.diff(excess)
     before, here, after = tables[0][:, 2:-4], excess, tables[0][:, 4:-2]
     turns = (here > 0) & (here < before) & (here <= after)
-    rival = turns[:, :-1] | turns[:, 1:]
-    doubts = [doubt + CAUTION * rival * xp.abs(b) for doubt, b in zip(doubts, bends, strict=True)]
+    # So do those at a kink, which shows as a bend far beyond the function's whole range.
+    wary = turns[:, :-1] | turns[:, 1:] | (bend > 100 * (worst - least))
+    doubts = [doubt + CAUTION * wary * xp.abs(b) for doubt, b in zip(doubts, bends, strict=True)]
 
     t, likely = _lowest(rise, *bends)
     bold, possible = _lowest(rise, bends[0] + doubts[0], bends[1] + doubts[1])
@@ -88,11 +89,12 @@ def advise(places: Array, values: Array) -> Advice:
     tied = usable & (excess <= NOISE * least[:, None])
     last = xp.maximum((places == places).sum(1) - 1, 0)
     best = xp.where(tied[:, 0], 0, xp.where(tied[rows, last], last, xp.argmin(excess + ~usable, 1)))
-    # Near an end the tolerance shrinks, so that the distance to it is found to the same digits.
-    # That is a nicety, and is given up where the function is too flat for it.
+    # At a shallow minimum, or near an end, the tolerance shrinks so that the place too has its
+    # digits. That is a nicety, and is given up where the function is too flat for it.
     room = xp.minimum(places[rows, best], places[rows, last] - places[rows, best])
-    room = xp.where(last < 30, room, 1.0)
-    tolerance = TOLERANCE * xp.minimum(least, 1.0) * xp.minimum(room, 1.0) ** 2 + 10 * NOISE * least
+    tolerance = TOLERANCE * xp.minimum(least, 1.0)
+    finer = xp.fmin(tolerance, 2e-6 * tables[2][rows, best + 2]) * xp.minimum(room, 1.0) ** 2
+    tolerance = xp.where(last < 30, finer, tolerance) + 10 * NOISE * least
 
     chosen, doubted = xp.argmin(likely, 1), xp.argmin(possible, 1)
     gain, hope = -likely[rows, chosen], -possible[rows, doubted]
