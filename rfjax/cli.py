@@ -14,6 +14,7 @@ import jax
 import typer
 
 import rfjax as rf
+from rfjax.empirical.simulate import FORMULATIONS
 from rfjax.model.activations import ACTIVATIONS
 from rfjax.model.checks import as_count, as_name
 from rfjax.model.losses import LOSSES
@@ -103,7 +104,7 @@ class _Job:
         self.trials = as_count("--trials", options.trials, least=0) if options.simulate else 0
         for name, least in (("dim", 1), ("seed", 0), ("test_samples", 2)):
             as_count(sweep.flag(name), getattr(options, name), least)
-        as_name("--formulation", options.formulation, ("features", "gaussian"))
+        as_name("--formulation", options.formulation, FORMULATIONS)
         fields = [field.name for field in dataclasses.fields(Result)]
         self.y = as_name("--y", options.y, [f for f in fields if f not in ("problem", "status")])
         problems = [problem for _, problem in self.sweep.problems]

@@ -4,7 +4,6 @@ import dataclasses
 import subprocess
 import sys
 
-import equinox as eqx
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -24,10 +23,6 @@ def _close_figures():
     plt.close("all")
 
 
-class Recorded(rf.Simulation):
-    formulation: str = eqx.field(static=True, default="features")
-
-
 def made_up(kind, problem, shape, values, **settings):
     values = np.random.default_rng(0).uniform(1, 2, shape) if values is None else values
     names = [f.name for f in dataclasses.fields(kind) if not f.metadata.get("static")]
@@ -40,7 +35,7 @@ def theory(problem=BASE, values=None):
 
 
 def runs(problem=BASE, values=None, trials=5, **settings):
-    return made_up(Recorded, problem, (*problem.shape, trials), values, **settings)
+    return made_up(rf.Simulation, problem, (*problem.shape, trials), values, **settings)
 
 
 def legend(ax):

@@ -218,3 +218,12 @@ def test_two_hosts_of_two_devices_give_the_same_answers(unused_port):
     for output in outputs:
         errors = np.array(output.partition("errors")[2].splitlines()[0].split(), float)
         np.testing.assert_allclose(errors, alone.test_error, rtol=1e-9)
+
+
+def test_a_simulation_remembers_how_it_was_run():
+    problem = rf.Problem(rf.Regression(), rf.RandomFeatures("tanh", [1, 2]), "squared", 2, 0.1)
+    runs = [rf.simulate(problem, 12, 2, formulation=name) for name in ("features", "Gaussian")]
+    assert [(run.formulation, run.mean().dim) for run in runs] == [
+        ("features", 12),
+        ("gaussian", 12),
+    ]

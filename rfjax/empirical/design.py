@@ -12,16 +12,11 @@ from jax import lax
 from rfjax.empirical.devices import per_trial
 from rfjax.empirical.forms import Dual, Form, Primal
 from rfjax.empirical.linear import gram, single
-from rfjax.numerics.arrays import Array
+from rfjax.numerics.arrays import Array, power_of_two
 
 # Matrices up to this size cost less to pad than to compile for.
 _SMALL = 256
 _PANELS = 4
-
-
-def power_of_two(size: int, least: int) -> int:
-    """Round a size up, so that few shapes compile."""
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def padded(size: int) -> int:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
 from rfjax.numerics.arrays import Array
+from rfjax.numerics.batching import cores, on_cpu
 
 T = TypeVar("T")
 
@@ -25,10 +26,6 @@ _ACCELERATOR_STACK_BYTES = 2**34
 _THREADED_BYTES = 2**29
 # Python's share of a fit, which threads cannot overlap, limits how many are of use.
 _MOST_THREADS = 8
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 @cache
@@ -85,8 +82,8 @@ def repeat(tree: T, stack: int) -> T:
 
 def _memory() -> int:
     """The bytes that one device may use."""
-    if not on_cpu():
-        return jax.local_devices()[0].memory_stats()["bytes_limit"]
+    if stats := jax.local_devices()[0].memory_stats():  # which a CPU does not keep
+        return stats["bytes_limit"]
     if sys.platform == "win32":  # where Python does not know
         return 2**36
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
@@ -130,11 +127,10 @@ def run_jobs(work: Callable[[T, Event], None], jobs: Sequence[T], job_bytes: flo
     Jobs run side by side, since one fit cannot keep several cores busy, nor an accelerator while
     the host draws data.
     """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    most = min(cores if on_cpu() else 2, _MOST_THREADS, _memory() // (2 * job_bytes))
+    most = min(cores() if on_cpu() else 2, _MOST_THREADS, _memory() // (2 * job_bytes))
     workers, stop = int(max(1, min(most, len(jobs)))), Event()
     # BLAS threads spin while they wait. With more of them than cores, a fit takes ten times longer.
-    with _blas().limit(limits=max(1, cores // workers) if job_bytes > _THREADED_BYTES else 1):
+    with _blas().limit(limits=max(1, cores() // workers) if job_bytes > _THREADED_BYTES else 1):
         if workers == 1:
             for job in jobs:
                 work(job, stop)

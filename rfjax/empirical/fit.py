@@ -12,13 +12,14 @@ import numpy as np
 
 from rfjax.empirical.attempts import Objective
 from rfjax.empirical.design import Design, padded, working_bytes
-from rfjax.empirical.devices import on_cpu, put, require_memory, run_jobs, stack_size
+from rfjax.empirical.devices import put, require_memory, run_jobs, stack_size
 from rfjax.empirical.labels import as_data, as_signs
 from rfjax.empirical.solver import solve
 from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, common_shape
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import is_traced, require_x64
+from rfjax.numerics.batching import on_cpu
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from rfjax.empirical.certificate import Certificate, certify
 from rfjax.empirical.devices import check, per_trial
 from rfjax.empirical.forms import Form, Model
 from rfjax.empirical.linear import Method
-from rfjax.empirical.steps import Rows, Step, Task, advance, begin
+from rfjax.empirical.steps import Samples, Step, Task, advance, begin
 from rfjax.numerics.arrays import Array
 
 # Constraints cannot be met once their multipliers are this orthogonal to every column (Farkas).
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     """Where Newton's method ended."""
 
     coefficients: np.ndarray
-    rows: Rows
+    rows: Samples
     certificate: Certificate
     last_change: np.ndarray  # in the coefficients
 

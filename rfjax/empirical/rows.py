@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfjax.empirical.devices import put
-from rfjax.empirical.sources import Draw, Test, wrong_sign
+from rfjax.empirical.sources import Draw, Test
 from rfjax.model.data import Rows
 from rfjax.model.problem import Problem
 
@@ -71,7 +71,6 @@ class _Shuffle:
         # Moments are taken about the prediction on one row, or a large mean would cancel them.
         origin, weights = data.inputs[0].astype(float), weights[..., :columns]
         level = intercepts + weights @ origin
-        classifies = points[0].teacher.task == "classification"
         sums = np.zeros((6, *level.shape))
         for trial, order in enumerate(self.order):
             for first in range(trained.min(), count, _TEST_BLOCK):
@@ -80,12 +79,8 @@ class _Shuffle:
                 s, y = data.field[rows], data.labels[rows]
                 p = weights[trial] @ (data.inputs[rows] - origin).T
                 prediction = p + level[trial, :, None]
-                error = wrong_sign(y, prediction) if classifies else (prediction - y) ** 2
+                error = points[0].teacher.error(y, prediction)
                 sums[:, trial] += [
                     np.vecdot(held_out, x) for x in (error, s, p, s * s, s * p, p * p)
                 ]
-        error, s, p, ss, sp, pp = sums / (count - trained)
-        spread, covariance = ss - s * s, sp - s * p
-        overlap = covariance / np.where(spread > 1e-12, spread, np.inf)  # one row has no slope
-        variance = np.maximum(pp - p * p - overlap * covariance, 0.0)
-        return Test(error, overlap, np.sqrt(variance), level + p - overlap * s)
+        return Test.from_means(sums / (count - trained), level)

@@ -15,19 +15,21 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from rfjax.empirical.attempts import Objective, Solution
-from rfjax.empirical.design import Design, padded, power_of_two, working_bytes
+from rfjax.empirical.design import Design, padded, working_bytes
 from rfjax.empirical.devices import repeat, require_memory, run_jobs, stack_size
 from rfjax.empirical.rows import RealRows
 from rfjax.empirical.simulation import Simulation
 from rfjax.empirical.solver import solve
-from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint, wrong_sign
-from rfjax.model.checks import as_count, as_name, brief
+from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint
+from rfjax.model.checks import as_count, as_name
 from rfjax.model.data import DataTeacher
+from rfjax.model.features import Covariance
 from rfjax.model.kernels import Kernel
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.model.results import Status, warn_of_failures
-from rfjax.numerics.arrays import is_traced, require_x64
+from rfjax.numerics.arrays import is_traced, power_of_two
 
+FORMULATIONS = ("features", "gaussian")
 FIELDS = (
     *("test_error", "train_error", "train_loss", "objective", "overlap", "orthogonal_norm"),
     *("intercept", "correlation", "weight_norm", "gap", "status"),
@@ -84,13 +86,12 @@ def simulate(
     Simulation
         Its fields have the shape `problem.shape + (trials,)`.
     """
-    require_x64()
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a Problem, got {brief(problem)}")
+    require_problem(problem)
     if is_traced(problem):
         raise TypeError("simulate cannot run under jit, grad or vmap; give the problem a batch")
     trials, seed = as_count("trials", trials), as_count("seed", seed, least=0)
-    gaussian = as_name("formulation", formulation, ("features", "gaussian")) == "gaussian"
+    formulation = str(as_name("formulation", formulation, FORMULATIONS))
+    gaussian, dim = formulation == "gaussian", None if dim is None else as_count("dim", dim)
     source = _source(problem, dim, seed, gaussian, as_count("test_samples", test_samples, least=2))
     require_memory(
         problem.size * (2000 + 24.0 * len(FIELDS) * trials),
@@ -111,15 +112,20 @@ def simulate(
     fields = dict(zip(FIELDS, columns, strict=True))
     fields["status"] = fields["status"].astype(np.int32)
     warn_of_failures(problem, fields["status"])
-    return Simulation(problem=problem, **fields)
+    return Simulation(problem=problem, formulation=formulation, dim=dim, **fields)
 
 
 def _source(problem: Problem, dim: Any, seed: int, gaussian: bool, test_samples: int) -> Source:
     if isinstance(problem.teacher, DataTeacher) and problem.teacher.rows is not None:
+        if not (isinstance(problem.features, Covariance) and problem.fit_intercept):
+            raise ValueError(
+                "features and fit_intercept must be as from_data made them, since the fits are to "
+                "the data's own columns. For other features, pass them to from_data."
+            )
         return RealRows.of(problem.teacher.rows, dim, seed, gaussian)
     if dim is None:
         raise ValueError("dim must be given: the input dimension to simulate at, such as dim=200")
-    return Synthetic(as_count("dim", dim), seed, gaussian, test_samples)
+    return Synthetic(dim, seed, gaussian, test_samples)
 
 
 def _families(problem: Problem, source: Source) -> list[list[_Point]]:
@@ -195,8 +201,7 @@ def _solve(
         guess = solutions[0]
         for solution in solutions:
             prediction = solution.prediction[:, : point.rows]
-            error = wrong_sign(labels, prediction) if classifies else (prediction - labels) ** 2
-            yield solution, error.mean(1)
+            yield solution, point.problem.teacher.error(labels, prediction).mean(1)
 
 
 def _measure(

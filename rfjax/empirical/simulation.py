@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
+import equinox as eqx
 import numpy as np
 
 from rfjax.model.results import Result
@@ -16,10 +17,13 @@ class Simulation(Result):
     """Measurements of finite fits, with the trials along the last axis.
 
     It has the fields of a `Prediction` that can be measured, and `gap`: each fit's certificate,
-    at most 1e-8 for a smooth loss and 1e-6 for one with kinks.
+    at most 1e-8 for a smooth loss and 1e-6 for one with kinks. `formulation` and `dim` say
+    how it was run.
     """
 
     gap: Array
+    formulation: str = eqx.field(static=True, default="features")
+    dim: int | None = eqx.field(static=True, default=None)
 
     def mean(self) -> Self:
         """Every field's mean over the trials, with the worst trial's status."""

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rfjax.empirical.design import power_of_two
 from rfjax.empirical.devices import per_trial, put, repeat
 from rfjax.model.activations import evaluate
 from rfjax.model.features import FeatureMap
 from rfjax.model.problem import Problem
 from rfjax.model.teachers import Teacher
-from rfjax.numerics.arrays import Array
+from rfjax.numerics.arrays import Array, power_of_two
 
 _TEST_BLOCK = 500
 _NOISE_BLOCK = 64
@@ -27,6 +26,15 @@ class Test(NamedTuple):
     overlap: Array
     orthogonal_norm: Array
     intercept: Array
+
+    @classmethod
+    def from_means(cls, means: np.ndarray, level: np.ndarray) -> "Test":
+        """From the means of the error, s, p, s², sp and p², for the prediction `level` + p."""
+        error, s, p, ss, sp, pp = means
+        spread, covariance = ss - s * s, sp - s * p
+        overlap = covariance / np.where(spread > 1e-12, spread, np.inf)  # one row has no slope
+        variance = np.maximum(pp - p * p - overlap * covariance, 0.0)
+        return cls(error, overlap, np.sqrt(variance), level + p - overlap * s)
 
 
 class Draw(Protocol):
@@ -62,11 +70,6 @@ def fingerprint(tree: Any) -> Hashable:
     return tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
 
 
-def wrong_sign(labels: Array, prediction: Array) -> Array:
-    """1 for a wrong sign and 0 for a right one. A prediction of 0 is a guess."""
-    return (labels * prediction < 0) + 0.5 * (prediction == 0)
-
-
 class Synthetic(NamedTuple):
     """Standard normal inputs, labelled by the problem's teacher."""
 
@@ -81,7 +84,7 @@ class Synthetic(NamedTuple):
             if count < 1:
                 raise ValueError(
                     f"dim must be large enough for {name}_per_dim × dim to round to at least 1, "
-                    f"got {self.dim} for {point}"
+                    f"got {self.dim}"
                 )
         return size
 
@@ -164,10 +167,7 @@ def _test_sums(
 
     def sums(teacher: Teacher, linear: Array, intercept: Array) -> Array:
         labels, prediction = teacher.labels(field, rows.uniform, rows.normal)[0], linear + intercept
-        if teacher.task == "classification":
-            error = wrong_sign(labels, prediction)
-        else:
-            error = (labels - teacher.read(prediction)) ** 2
+        error = teacher.error(labels, teacher.read(prediction))
         return jnp.stack([error, field, linear, field**2, field * linear, linear**2]) @ counted
 
     return jax.vmap(sums)(teachers, weights @ _apply(feature_map, rows.inputs).T, intercepts)
@@ -190,6 +190,8 @@ class _SyntheticDraw:
 
         noise = None
         if np.any(maps.noise):
+            if maps.activation is not None:
+                raise ValueError("features may draw an activation or noise, but not both")
             blocks = range(math.ceil(columns / _NOISE_BLOCK))
             parts = [_normal(self._streams(1, block), rows, _NOISE_BLOCK) for block in blocks]
             noise = np.concatenate(parts, -1)[..., :columns]
@@ -236,10 +238,7 @@ class _SyntheticDraw:
             sums = sums + np.asarray(
                 _test_sums(self.map, rows, counted, teachers, weights, intercepts)
             )
-        error, s, p, ss, sp, pp = np.moveaxis(sums, -1, 0) / samples
-        overlap = (sp - s * p) / (ss - s * s)
-        variance = np.maximum(pp - p * p - overlap * (sp - s * p), 0.0)
-        return Test(error, overlap, np.sqrt(variance), intercepts + p - overlap * s)
+        return Test.from_means(np.moveaxis(sums, -1, 0) / samples, intercepts)
 
 
 def _normal(streams: list[np.random.Generator], *shape: int) -> np.ndarray:

@@ -82,7 +82,7 @@ class Step(NamedTuple):
     penalty: Array
 
 
-class Rows(NamedTuple):
+class Samples(NamedTuple):
     """The state of the rows."""
 
     prediction: Array
@@ -101,10 +101,10 @@ class Rows(NamedTuple):
 
 def begin(
     task: Task, near: Array, multiplier: Array, smoothing: Array, penalty: Array, direct: bool
-) -> Rows:
+) -> Samples:
     """Start from w = 0, with the loss expanded round a guess of the predictions and slopes."""
     zero, nothing = np.zeros(len(near)), np.zeros(np.shape(near))
-    rows = Rows(
+    rows = Samples(
         prediction=near,
         point=nothing,
         slope=nothing,
@@ -123,7 +123,7 @@ def begin(
 
 
 def _line_search(
-    task: Task, rows: Rows, step: Step, decrement: Array, direct: bool
+    task: Task, rows: Samples, step: Step, decrement: Array, direct: bool
 ) -> tuple[Array, Prox]:
     """A length at which the slope along the step has all but vanished, or 0, with its envelope.
 
@@ -152,12 +152,12 @@ def _line_search(
 
 
 @per_trial
-def advance(task: Task, rows: Rows, step: Step, active: Array, *, direct: bool) -> Rows:
+def advance(task: Task, rows: Samples, step: Step, active: Array, *, direct: bool) -> Samples:
     """Move along a Newton step, then move the multipliers if the inner problem is near solved."""
     return lax.cond(active, lambda: _advance(task, rows, step, direct), lambda: rows)
 
 
-def _advance(task: Task, rows: Rows, step: Step, direct: bool) -> Rows:
+def _advance(task: Task, rows: Samples, step: Step, direct: bool) -> Samples:
     decrement = -(rows.model[0] @ step.prediction + step.penalty[0])
     length, envelope = _line_search(task, rows, step, decrement, direct)
     prediction = rows.prediction + jnp.where(length > 0, length * step.prediction, 0.0)
@@ -186,4 +186,4 @@ def _advance(task: Task, rows: Rows, step: Step, direct: bool) -> Rows:
     floor = typical * jnp.maximum(damping, 1e-6 * (curvature @ curvature == 0))
     model = task.scale * ahead.slope, task.scale**2 * (curvature + floor)
     totals = task.totals(prediction, envelope.point, envelope.slope)
-    return Rows(prediction, *envelope[:2], totals, length, model, multiplier, v, age, damping)
+    return Samples(prediction, *envelope[:2], totals, length, model, multiplier, v, age, damping)

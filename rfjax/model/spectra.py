@@ -15,7 +15,7 @@ import abc
 import jax.numpy as jnp
 
 from rfjax.model.part import Part, number
-from rfjax.numerics.arrays import Array, namespace
+from rfjax.numerics.arrays import Array, namespace, power_of_two
 
 
 class Spectrum(Part):
@@ -66,7 +66,7 @@ class Discrete(Spectrum):
     def __post_init__(self) -> None:
         # Empty groups round the length up, so that most spectra share one compiled solver.
         groups = self.eigenvalues.shape[-1]
-        padding = max(8, 1 << (groups - 1).bit_length()) - groups
+        padding = power_of_two(groups, 8) - groups
         for name in ("eigenvalues", "counts", "shares"):
             values = getattr(self, name)
             xp = namespace(values)

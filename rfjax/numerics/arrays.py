@@ -36,6 +36,11 @@ def freeze_unless(condition: Array, tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(condition, x, jax.lax.stop_gradient(x)), tree)
 
 
+def power_of_two(size: int, least: int) -> int:
+    """Round a size up, so that few shapes compile."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
 def require_x64() -> None:
     """Refuse single precision, in which the solvers' tolerances mean nothing."""
     if not jax.config.read("jax_enable_x64"):

@@ -99,6 +99,12 @@ class Teacher(Part):
         """Test and training labels, from the field `s` and two independent draws."""
         raise TypeError(f"teacher must be able to draw labels, and {type(self).__name__} cannot")
 
+    def error(self, label: Array, prediction: Array) -> Array:
+        """The squared residual, or 1 for a wrong sign. A predicted class of 0 is a guess."""
+        if self.task == "regression":
+            return (prediction - label) ** 2
+        return (label * prediction < 0) + 0.5 * (prediction == 0)
+
     def read(self, prediction: Array) -> Array:
         """What a prediction is turned into before it meets a test label."""
         return prediction
