@@ -1,39 +1,23 @@
 """The searches: their time, and their results against dense grids, exact optima and real fits.
 
-Run `python -m benchmarks.search`, with `--quick` for fewer kinds of problem and fewer fits.
+Run them with `python -m benchmarks --only search`.
 """
 
 import itertools
 import json
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 import rfjax as rf
+from benchmarks.timing import race, row
 from rfjax.model.activations import ACTIVATIONS, hermite_split
 from rfjax.model.checks import Name
 from rfjax.model.losses import LOSSES
 
 REFERENCE = Path(__file__).parent.parent / "tests" / "reference" / "limits.json"
-FIELDS = "work", "ours", "peer", "peer_name", "target", "accuracy"
-
-
-def row(*values: object) -> dict:
-    return dict(zip(FIELDS, values, strict=True))
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def race(ours: Callable[[], object], peer: Callable[[], object], laps: int = 5) -> np.ndarray:
-    """The best time of each, taken in turns so that both see the same load."""
-    return np.min([(seconds(ours), seconds(peer)) for _ in range(laps)], axis=0)
 
 
 def error(problem: rf.Problem) -> np.ndarray:
@@ -150,10 +134,3 @@ def loss_rows(quick: bool) -> Iterator[dict]:
 def rows(quick: bool) -> list[dict]:
     """One row for each search and kind of curve."""
     return [*ridge_rows(quick), *activation_rows(quick), *loss_rows(quick)]
-
-
-if __name__ == "__main__":
-    for result in rows("--quick" in sys.argv):
-        print(
-            "{work}: {ours:.3g} s against {peer:.3g} s for {peer_name}; {accuracy}".format(**result)
-        )

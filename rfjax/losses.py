@@ -1,4 +1,29 @@
 """The losses that `Problem` and `fit` take, beside names and plain functions."""
 
-from rfjax.model.losses import *  # noqa: F403
-from rfjax.model.losses import __all__ as __all__
+from rfjax.model.losses import (
+    LAD,
+    Custom,
+    Exponential,
+    Hinge,
+    Huber,
+    Logistic,
+    Loss,
+    Quantile,
+    Squared,
+    SquaredHinge,
+)
+from rfjax.model.piecewise import Piecewise
+
+__all__ = [
+    "LAD",
+    "Custom",
+    "Exponential",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Piecewise",
+    "Quantile",
+    "Squared",
+    "SquaredHinge",
+]

@@ -12,9 +12,9 @@ from matplotlib.image import imread
 
 import rfjax as rf
 from rfjax import cli
+from rfjax.model.piecewise import Piecewise
 from rfjax.report import figures
 from rfjax.report.sweep import build, parse_numbers
-from rfjax.search.piecewise import Piecewise
 
 
 @pytest.fixture(autouse=True)

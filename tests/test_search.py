@@ -10,8 +10,8 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
 import rfjax as rf
+from rfjax.model.piecewise import Piecewise
 from rfjax.search.interval import advise
-from rfjax.search.piecewise import Piecewise
 from tests.cases import load
 
 # The kernels of these share one compiled program.

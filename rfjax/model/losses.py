@@ -18,19 +18,6 @@ from rfjax.model.kernels import Curve, Kernel, Polyline
 from rfjax.model.part import Part, number
 from rfjax.numerics.arrays import Array, is_traced, namespace
 
-__all__ = [
-    "LAD",
-    "Custom",
-    "Exponential",
-    "Hinge",
-    "Huber",
-    "Logistic",
-    "Loss",
-    "Quantile",
-    "Squared",
-    "SquaredHinge",
-]
-
 TASKS = ("regression", "classification")
 
 

@@ -7,10 +7,11 @@ from jax.tree_util import Partial
 from rfjax.model.activations import Moments, as_activation, hermite_split
 from rfjax.model.checks import brief
 from rfjax.model.features import RandomFeatures
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.numerics.arrays import Array, detach, namespace
-from rfjax.search.optimum import Optimum, optimum, probe, require_problem
+from rfjax.search.optimum import Optimum, optimum
 from rfjax.search.scalar import Axis, tune
+from rfjax.theory.predict import probe
 
 # E[z·sin(ωz)], and the deviation of what is left of sin(ωz), for a standard normal z.
 _FREQUENCY = 3.0

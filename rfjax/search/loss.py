@@ -8,13 +8,13 @@ import numpy as np
 
 from rfjax.model.kernels import Polyline
 from rfjax.model.losses import LOSSES, Loss
-from rfjax.model.problem import Problem
+from rfjax.model.piecewise import Piecewise
+from rfjax.model.problem import Problem, require_problem
 from rfjax.numerics.arrays import Array, is_traced
 from rfjax.search.descent import Limits, descend
-from rfjax.search.optimum import Optimum, optimum, probe, require_problem, select
-from rfjax.search.piecewise import Piecewise
+from rfjax.search.optimum import Optimum, optimum, select
 from rfjax.search.ridge import best_ridge, eigenvalue_range
-from rfjax.theory.predict import Prediction
+from rfjax.theory.predict import Prediction, probe
 
 VERTICES = 16
 _MIDDLE = VERTICES // 2

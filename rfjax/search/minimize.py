@@ -10,11 +10,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from rfjax.model.checks import as_count, as_numbers, brief
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import Array, freeze_unless, is_traced
 from rfjax.search.descent import Descent, Limits, descend
-from rfjax.search.optimum import Optimum, optimum, probe, require_problem
+from rfjax.search.optimum import Optimum, optimum
+from rfjax.theory.predict import probe
 
 _TOLERANCE = 1e-9
 _MAX_WALLED = 64  # parameters, up to which each is checked against the edge of the allowed values

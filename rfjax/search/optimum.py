@@ -10,7 +10,7 @@ from rfjax.model.checks import brief
 from rfjax.model.part import Slot
 from rfjax.model.problem import Problem
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import Array, is_traced, namespace, require_x64
+from rfjax.numerics.arrays import Array, is_traced, namespace
 from rfjax.theory.predict import Prediction, predict
 
 if TYPE_CHECKING:
@@ -75,20 +75,6 @@ def optimum(problem: Problem, finished: Array, **extras: Any) -> Optimum:
         )
     status = xp.where(cut_short, Status.NOT_CONVERGED, status).astype(np.int32)
     return Optimum(prediction, status, **extras)
-
-
-def require_problem(problem: Any, name: str = "problem") -> None:
-    """Refuse anything but a `Problem` in double precision."""
-    require_x64()
-    if not isinstance(problem, Problem):
-        raise TypeError(f"{name} must be a Problem, got {brief(problem)}")
-
-
-def probe(problem: Problem) -> Prediction:
-    """`predict`, at trial points whose failure is the search's business and not the user's."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ points failed", RuntimeWarning)
-        return predict(problem)
 
 
 def select(problem: Problem, index: Array) -> Problem:

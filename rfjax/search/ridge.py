@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 
-from rfjax.model.problem import Problem
+from rfjax.model.problem import Problem, require_problem
 from rfjax.model.spectra import Spectrum
 from rfjax.numerics.arrays import Array, detach, namespace
-from rfjax.search.optimum import Optimum, optimum, probe, require_problem
+from rfjax.search.optimum import Optimum, optimum
 from rfjax.search.scalar import Axis, tune
+from rfjax.theory.predict import probe
 
 TOP_RIDGE = 1e8
 

@@ -16,7 +16,8 @@ from rfjax.model.problem import Problem
 from rfjax.numerics.arrays import Array, detach, is_traced, namespace
 from rfjax.numerics.series import moving_part
 from rfjax.search.interval import advise
-from rfjax.search.optimum import probe, select
+from rfjax.search.optimum import select
+from rfjax.theory.predict import probe
 
 MAX_SAMPLES = 96
 _FEW = 8  # fewer points than this would leave the program that a large batch has compiled

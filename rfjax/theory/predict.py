@@ -58,6 +58,13 @@ def predict(problem: Problem) -> Prediction:
     0.1431
     """
     require_problem(problem)
+    result = probe(problem)
+    warn_of_failures(problem, result.status)
+    return result.unchecked(**jax.device_put(result.measurements()))
+
+
+def probe(problem: Problem) -> Prediction:
+    """`predict` for a search's trial points: failures are silent, and results stay on the host."""
     safe = problem.map_numbers(_harmless) if is_traced(problem) else problem
     saddle = Saddle(
         safe.teacher.prepared(),
@@ -71,5 +78,4 @@ def predict(problem: Problem) -> Prediction:
     values = with_interpolation(saddle, valid)
     xp = namespace(values, valid)
     status = xp.where(valid, detach(values.status), Status.INVALID).astype(np.int32)
-    warn_of_failures(problem, status)
-    return Prediction(problem, **jax.device_put(values._replace(status=status)._asdict()))
+    return Prediction(problem, **values._replace(status=status)._asdict())
