@@ -53,6 +53,7 @@ PROBLEM = rf.Problem(rf.Classification(), rf.RandomFeatures("relu", [1, 2, 3]), 
         ({"features": rf.Isotropic}, TypeError, "features must be"),
         ({"activation": "rellu"}, ValueError, "activation must be one of"),
         ({"activation": rf.Moments(1, 0, 0)}, ValueError, "activation must have a finite variance"),
+        ({"activation": lambda x: jnp.exp(x * x)}, ValueError, "activation must have a finite var"),
         ({"ensemble": [1, 0]}, ValueError, "ensemble must be finite and above 0"),
         ({"link": jnp.tanh}, ValueError, r"link must give a probability in \[0, 1\]"),
         ({"fit_intercept": "no"}, TypeError, "fit_intercept must be True or False"),
@@ -119,3 +120,8 @@ def test_problems_can_be_pickled():
 def test_single_precision_is_refused():
     with jax.enable_x64(False), pytest.raises(RuntimeError, match="JAX_ENABLE_X64"):
         rf.predict(PROBLEM)
+
+
+def test_a_huge_batch_is_refused_at_once():
+    with pytest.raises(ValueError, match="at most 100,000,000 points"):
+        rf.predict(PROBLEM.replace(ridge=np.ones((10**4, 1, 1)), flip=np.zeros((10**4, 1))))

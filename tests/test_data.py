@@ -104,7 +104,9 @@ def test_gaussian_data_give_the_gaussian_teachers_prediction():
 def test_cells_stand_for_the_rows():
     teacher = digits(loss="logistic").teacher
     s, y = teacher.rows.field, teacher.rows.labels
-    assert_allclose(teacher.label_moments(), [y.mean(), (s * y).mean(), 1], rtol=1e-10)
+    assert_allclose(
+        teacher.label_moments(), [y.mean(), (s * (y - y.mean())).mean(), y.var()], rtol=1e-10
+    )
     exact = special.ndtr(-y * (2 * s + 0.3) / 0.5).mean()
     assert_allclose(teacher.test_error(2.0, 0.5, 0.3), exact, rtol=2e-3)
 

@@ -174,3 +174,17 @@ def test_a_curved_loss_interpolates_like_any_other():
         rf.Regression(noise=0.3), rf.Isotropic(), lambda r: jnp.logaddexp(r, -r), 0.5, 0
     )
     assert_allclose([result.test_error, result.objective], [0.59, np.log(2)])
+
+
+def test_an_intercept_absorbs_a_huge_offset():
+    teacher = rf.Regression(noise=0.5, offset=[0, 1e4, 1e6, 1e8, 1e9])
+    for loss in ("squared", "lad"):
+        result = predict(teacher, rf.Isotropic(), loss, 2, 0.1, fit_intercept=True)
+        assert_allclose(result.test_error, result.test_error[0], rtol=1e-6)
+
+
+def test_scaling_the_loss_trades_against_the_ridge():
+    factor = np.array([1.0, 1e-9, 1e-3, 1e6, 1e9])
+    loss = rf.losses.Piecewise([1, 1], [0, 0], np.outer(factor, [1, 0]))
+    result = predict(rf.Classification("probit"), rf.Isotropic(), loss, 100, 1e-7 * factor)
+    assert_allclose(result.test_error, result.test_error[0])

@@ -104,3 +104,12 @@ def test_jit_and_vmap_agree_with_a_plain_call():
         return fields(rf.Problem(rf.Classification(), rf.Isotropic(), "exponential", 3, ridge))
 
     assert_allclose(jax.jit(jax.vmap(at, out_axes=1))(ridge), at(ridge), rtol=1e-9, atol=1e-12)
+
+
+def test_a_result_from_vmap_knows_its_problem():
+    problem = rf.Problem(rf.Regression(noise=0.5), rf.Isotropic(), "squared", [0.5, 2, 3], 0.1)
+    ridges = np.array([0.1, 1.0, 10.0])
+    mapped = jax.vmap(lambda ridge: rf.predict(problem.replace(ridge=ridge)))(ridges).to_pandas()
+    plain = rf.predict(problem.replace(ridge=ridges[:, None])).to_pandas()
+    for column in ("ridge", "samples_per_dim", "test_error"):
+        assert_allclose(mapped[column], plain[column])

@@ -288,3 +288,21 @@ def test_a_fit_without_a_certificate_is_nan_and_warns(monkeypatch):
     assert fits.status.tolist() == [rf.Status.OK, rf.Status.NOT_CONVERGED]
     assert np.isnan([*fits.weights[1], fits.intercept[1], fits.objective[1]]).all()
     assert np.isfinite(fits.weights[0]).all()
+
+
+@pytest.mark.parametrize("loss", ["lad", "huber"])
+def test_an_outliers_size_does_not_matter_to_a_robust_loss(loss):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((40, 8))
+    y = np.tile(X[:, 0] + random.standard_normal(40), (3, 1))
+    y[:, 0] = 100, 1e9, 1e12
+    fits = rf.fit(X, y, loss, 0.01, "regression", fit_intercept=True)
+    assert np.abs(fits.weights - fits.weights[0]).max() < 1e-3
+
+
+def test_a_huge_column_never_silently_drops_the_others():
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.standard_normal((40, 8)), 3e16 * np.linspace(50, 51, 40)])
+    with pytest.warns(RuntimeWarning, match="standardise"):
+        fit = rf.fit(X, X[:, 0] + random.standard_normal(40), "squared", 0.1, "regression", True)
+    assert fit.status == rf.Status.NOT_CONVERGED

@@ -227,3 +227,11 @@ def test_a_simulation_remembers_how_it_was_run():
         ("features", 12),
         ("gaussian", 12),
     ]
+
+
+def test_a_simulation_indexes_like_an_array():
+    problem = rf.Problem(rf.Regression(), rf.RandomFeatures("tanh", [1, 2]), "squared", 2, 0.1)
+    runs = rf.simulate(problem, 12, 3)
+    for index in (1, (..., 0), (1, 2), (slice(None), slice(2)), np.array([True, False]), (0, ...)):
+        assert np.array_equal(runs[index].test_error, runs.test_error[index])
+    assert runs[1, 2].problem.features.features_per_dim == 2 and len(runs[..., 0].to_pandas()) == 2

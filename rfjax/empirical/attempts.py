@@ -71,6 +71,17 @@ _predict, _totals = per_trial(Primal.predict), per_trial(Task.totals)
 _has_full_rank = per_trial(Primal.has_full_rank)
 
 
+def _centre_and_size(labels: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The labels' mean, or 0, and their root mean square about it, with outliers pulled in."""
+    middle = np.sort(labels)[:, [labels.shape[1] // 2]] * centred
+    bulk = 10 * np.sort(np.abs(labels - middle))[:, [labels.shape[1] * 3 // 4]]
+    bulk = np.where(bulk > 0, bulk, np.inf)
+    labels = np.clip(labels, middle - bulk, middle + bulk)
+    level = labels.mean(1) * centred
+    size = np.sqrt(np.mean((labels - level[:, None]) ** 2, 1))
+    return level, size + (size == 0)
+
+
 class Attempts:
     """The ways to solve one objective. Each leaves alone what is solved, or not `wanted`."""
 
@@ -86,9 +97,8 @@ class Attempts:
         if objective.classifies:
             scale[:, : self.rows] = objective.labels
         else:
-            self.level = objective.labels.mean(1) if design.fit_intercept else self.level
+            self.level, reach = _centre_and_size(objective.labels, design.fit_intercept)
             scale[:, : self.rows], shift[:, : self.rows] = 1, objective.labels - self.level[:, None]
-            reach = np.sqrt(np.vecdot(shift, shift) / self.rows) + ~shift.any(1)
         present = np.repeat([np.arange(held) < self.rows], stack, 0)
         self.task = Task(objective.kernel, scale, shift, present, reach)
 

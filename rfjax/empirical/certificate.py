@@ -23,6 +23,7 @@ class Totals(NamedTuple):
     """Sums over the rows. Here g is the slope in the prediction z."""
 
     loss: Array
+    outlying: Array  # the part of `loss` from far outliers, which would hide every other row's gap
     excess: Array  # the gap's first term
     outside: Array  # the squared relative distance from the loss's domain
     pull: Array  # g
@@ -57,7 +58,8 @@ def certify(
     """The certificate from `Totals` and `Products`, each stacked on the last axis."""
     rows, matrix = Totals(*np.asarray(totals).T), Products(*np.asarray(products).T)
     objective, penalised = rows.loss + penalty * matrix.squared_norm / 2, penalty > 0
-    size = np.abs(objective) + _TINY
+    size = np.maximum(np.abs(objective - rows.outlying), 1e-12 * np.abs(objective))
+    size = np.minimum(size, np.abs(objective)) + _TINY
     quadratic = (rows.excess + np.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
     linear = np.abs(np.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
     imbalance = has_intercept * np.abs(rows.pull) / (rows.size + _TINY)

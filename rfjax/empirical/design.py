@@ -172,6 +172,12 @@ class Design:
     def _column_energy(self) -> np.ndarray:
         return np.asarray(_energy(self.features))
 
+    def swamps_a_column(self, width: int, penalty: np.ndarray) -> np.ndarray:
+        """Whether a column that outweighs the penalty is lost in the rounding of a larger one."""
+        energy = self._column_energy[:, :width]
+        lost = energy < 1e-26 * energy.max(1, keepdims=True)
+        return (lost & (energy > 1e-8 * penalty[:, None])).any(1)
+
     def row_energy(self, width: int) -> np.ndarray:
         """The mean squared norm of a row."""
         return self._column_energy[:, :width].sum(1) / self.rows + 1e-300

@@ -93,7 +93,9 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
         require_memory(working_bytes(*size[-2:]), f"a fit to X of shape {size}", "Use less data.")
     X = as_data("X", X, keep_on_device=not on_cpu())
     if X.ndim < 2 or 0 in X.shape[-2:]:
-        raise ValueError(f"X must have shape (..., samples, features), got {X.shape}")
+        raise ValueError(
+            f"X must have shape (..., samples, features) and not be empty, got {X.shape}"
+        )
     rows, width = X.shape[-2:]
     y, classes = as_signs(y) if task == "classification" else (as_data("y", y), None)
     if y.shape == (rows, 1) and X.ndim == 2:
@@ -151,7 +153,8 @@ def _warn_of_failures(status: np.ndarray) -> None:
         first = tuple(int(i) for i in np.argwhere(failed)[0])
         warnings.warn(
             f"{failed.sum()} of {failed.size} fits did not reach their certificate, and are NaN."
-            + (f" The first is at index {first}." if first else ""),
+            + (f" The first is at index {first}." if first else "")
+            + " If the columns of X differ greatly in size, standardise them.",
             RuntimeWarning,
             stacklevel=3,
         )

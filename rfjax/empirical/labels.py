@@ -22,6 +22,8 @@ def as_data(name: str, value: Any, keep_on_device: bool = False) -> Array:
     on_device = keep_on_device and isinstance(value, jax.Array) and value.dtype.kind != "c"
     if on_device and _of_usable_size(value := value.astype(float)):
         return value
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} must have no masked entries: drop or fill them")
     if hasattr(value, "toarray"):
         value = value.toarray()
     try:

@@ -90,9 +90,10 @@ def simulate(
     if is_traced(problem):
         raise TypeError("simulate cannot run under jit, grad or vmap; give the problem a batch")
     trials, seed = as_count("trials", trials), as_count("seed", seed, least=0)
+    test_samples = as_count("test_samples", test_samples, least=2, most=10**8)
     formulation = str(as_name("formulation", formulation, FORMULATIONS))
     gaussian, dim = formulation == "gaussian", None if dim is None else as_count("dim", dim)
-    source = _source(problem, dim, seed, gaussian, as_count("test_samples", test_samples, least=2))
+    source = _source(problem, dim, seed, gaussian, test_samples)
     require_memory(
         problem.size * (2000 + 24.0 * len(FIELDS) * trials),
         f"a result of {problem.size:,} points × {trials:,} trials",
@@ -154,7 +155,7 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
     rows, width = max(p.rows for p in points), max(p.width for p in points)
     largest = padded(rows), padded(width)
     trial_bytes = working_bytes(*largest) + source.extra_bytes(largest)
-    what = f"one fit of {rows:,} samples and {width:,} features"
+    what = f"one fit of {rows:,.6g} samples and {width:,.6g} features"
     require_memory(trial_bytes, what, "Use a smaller dim.")
     stack = stack_size(max(len(trials), 1), trial_bytes)
     jobs = [(family, first) for first in range(0, len(trials), stack) for family in families]

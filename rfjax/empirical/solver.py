@@ -66,10 +66,11 @@ def _solve_fast(
 def _solve_surely(attempts: Attempts, solution: Solution, penalty: np.ndarray) -> None:
     """Work in the basis of the singular vectors."""
     view = attempts.design.rotated(attempts.rows, attempts.width)
-    attempts.descend(solution, view, penalty, penalty > 0)
+    penalised = (penalty > 0) & ~attempts.design.swamps_a_column(attempts.width, penalty)
+    attempts.descend(solution, view, penalty, penalised)
     _take_limit(attempts, solution, view, penalty == 0)
     # A penalty at the level of rounding spoils the certificate, but cannot move the optimum.
-    attempts.descend(solution, view, 0 * penalty, penalty > 0, neglected=penalty)
+    attempts.descend(solution, view, 0 * penalty, penalised, neglected=penalty)
 
 
 def _take_limit(attempts: Attempts, solution: Solution, view: View, wanted: np.ndarray) -> None:

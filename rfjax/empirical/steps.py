@@ -14,6 +14,7 @@ from rfjax.numerics.arrays import Array
 # An argument this close to its prox, relative to its size, differs from it only by rounding.
 _ROUNDING = 1e-12
 _LEAST_DAMPING = 1e-12
+_FAR = 100  # an outlier's argument, in typical ones
 
 
 class Constraint(NamedTuple):
@@ -62,8 +63,12 @@ class Task(NamedTuple):
         )
         outside = (value == jnp.inf) & (distance > 0)
         value, pull = jnp.where(outside, at_point, value), self.scale * slope
+        linear = value > 0.9 * jnp.abs(slope * argument)  # or else an outlier sways the fit too
         terms = Totals(
             loss=value,
+            outlying=value
+            * linear
+            * jnp.maximum(1 - _FAR * self.reach / (abs(argument) + self.reach), 0.0),
             # Since loss*(g) = g·point − loss(point), the gap needs no conjugate.
             excess=jnp.abs(value - at_point - slope * (argument - point)),
             outside=jnp.where(outside, distance / self.reach, 0.0) ** 2,

@@ -11,7 +11,7 @@ from jax import lax
 from rfjax.model.checks import FINITE, NON_NEGATIVE, Name, as_name
 from rfjax.model.functions import Function, as_function
 from rfjax.model.part import Part, number, pointwise
-from rfjax.numerics.arrays import Array, zero_where
+from rfjax.numerics.arrays import Array, namespace, zero_where
 from rfjax.numerics.breaks import GRID, breaks_needed, find_breaks, follow_kink
 from rfjax.numerics.quadrature import Rule
 from rfjax.numerics.roots import with_derivative
@@ -125,7 +125,10 @@ def _moments(activation: _Activation) -> Array:
     z, weights = Rule(16).normal(edges, np.linspace(-12, 12, 97), shift=10.0)
     values = evaluate(function, z)
     mean, slope = weights @ values, weights @ (z * values)
-    return jnp.stack([mean, slope, weights @ (values - mean - slope * z) ** 2])
+    power = weights * (values - mean - slope * z) ** 2
+    # What has not faded by the end of the range has no finite variance to speak of.
+    fades = jnp.where(jnp.abs(z) > 11, power, 0.0).sum() <= 1e-8 * (weights @ values**2)
+    return jnp.stack([mean, slope, jnp.where(fades, power.sum(), jnp.inf)])
 
 
 def hermite_split(activation: Name | Function | Moments) -> tuple[Array, Array, Array]:
@@ -135,7 +138,7 @@ def hermite_split(activation: Name | Function | Moments) -> tuple[Array, Array, 
     else:
         moments = _moments(_Activation(activation))
         mu0, mu1, rest = moments[..., 0], moments[..., 1], moments[..., 2]
-    power = mu0**2 + mu1**2 + rest
+    power = mu0**2 + mu1**2 + namespace(rest).where(rest < np.inf, rest, 0.0)
     return (
         zero_where(mu0**2 < 1e-22 * power, mu0),
         zero_where(mu1**2 < 1e-26 * power, mu1),

@@ -51,7 +51,7 @@ def as_numbers(name: str, value: Any, allowed: Interval = FINITE) -> Array:
         if array.dtype.kind not in "iufO" or (array.dtype.kind == "O" and None in array):
             raise TypeError
         array = array.astype(np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise TypeError(
             f"{name} must be a real number or a rectangular array of them, got {brief(value)}"
         ) from None
@@ -64,13 +64,16 @@ def as_numbers(name: str, value: Any, allowed: Interval = FINITE) -> Array:
     return array
 
 
-def as_count(name: str, value: Any, least: int = 1) -> int:
-    """`value` as a whole number of at least `least`."""
-    array = np.asarray(value)
+def as_count(name: str, value: Any, least: int = 1, most: float = np.inf) -> int:
+    """`value` as a whole number from `least` to `most`."""
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    array = np.asarray(None if is_key else value)
     if array.ndim or array.dtype.kind not in "iuf":
         raise TypeError(f"{name} must be one whole number, got {brief(value)}")
     if not (np.isfinite(array) and array == np.floor(array) and array >= least):
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value}")
+    if array > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value}")
     return int(array)
 
 

@@ -98,9 +98,9 @@ class DataTeacher(Teacher):
 
     def label_moments(self) -> tuple[Array, Array, Array]:
         c = self.cells
-        covariance = c.slope * c.deviation**2
-        power = c.label**2 + c.slope * covariance + c.noise**2
-        return c.weight @ c.label, c.weight @ (c.field * c.label + covariance), c.weight @ power
+        mean, covariance = c.weight @ c.label, c.slope * c.deviation**2
+        variance = (c.label - mean) ** 2 + c.slope * covariance + c.noise**2
+        return mean, c.weight @ (c.field * (c.label - mean) + covariance), c.weight @ variance
 
     def __repr__(self) -> str:
         shape = () if self.rows is None else np.shape(self.rows.inputs)[-2:]

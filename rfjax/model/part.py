@@ -63,7 +63,7 @@ class Part(eqx.Module):
                 continue
             for item in jax.tree.leaves(getattr(self, field.name), lambda x: isinstance(x, Part)):
                 if isinstance(item, Part):
-                    yield from item._slots(field.name)
+                    yield from item._slots(prefix if field.name == "function" else field.name)
                 else:
                     get = field.metadata.get
                     yield Slot(field.name, get("axes", 0), get("allowed"))
@@ -106,6 +106,15 @@ class Part(eqx.Module):
             return namespace(leaf).broadcast_to(leaf, shape + own).reshape(math.prod(shape), *own)
 
         return self.map_numbers(flatten)
+
+    def at_full_rank(self) -> Self:
+        """The same batch, with axes of length 1 in front of each number that lacks some."""
+        rank = len(self.shape)
+        return self.map_numbers(
+            lambda slot, x: namespace(x).reshape(
+                x, (1,) * (rank + slot.axes - np.ndim(x)) + np.shape(x)
+            )
+        )
 
     def map_points(self, function: Callable[[Self], Array], width: int, cost: int = 1) -> Array:
         """Compile `function`, from one point to `width` numbers, and run it on the whole batch.

@@ -70,9 +70,18 @@ class Result(Part):
         return {name: getattr(self, name) for name in [*names, "status"]}
 
     def __getitem__(self, index: Any) -> Self:
-        """Select points. The index runs over the problem's axes: trials are kept."""
-        index = index if isinstance(index, tuple) else (index,)
-        whole = (*index, *[slice(None)] * (len(self.shape) - len(self.problem.shape)))
+        """Index as an array of this shape."""
+        whole = index = index if isinstance(index, tuple) else (index,)
+        if len(self.shape) > len(
+            self.problem.shape
+        ):  # the last axis, of trials, is not the problem's
+            marks = [
+                np.ndim(i) if np.asarray(i).dtype == bool else 1
+                for i in index
+                if i is not None and i is not ...
+            ]
+            to_the_end = any(i is ... for i in index[:-1]) or sum(marks) == len(self.shape)
+            index = index[:-1] if to_the_end else index
         picked = {name: value[whole] for name, value in self.measurements().items()}
         return self.unchecked(problem=self.problem[index], **picked)
 
@@ -84,6 +93,10 @@ class Result(Part):
         columns: dict[str, Array] = {
             name: x.reshape(x.shape + (1,) * trials) for name, x in self.problem.varying().items()
         }
+        if not columns and self.problem.size > 1:  # the points differ in a spectrum, say
+            columns["point"] = np.arange(self.problem.size).reshape(
+                self.problem.shape + (1,) * trials
+            )
         if trials:
             columns["trial"] = np.arange(self.shape[-1])
         columns |= self.measurements()

@@ -95,7 +95,7 @@ def map_points(
     width: int,
     cost: int = 1,
 ) -> Array:
-    """Apply `function`, which returns `width` numbers, and give an array (width, *shape).
+    """The first `width` of the numbers that `function` returns, as an array (width, *shape).
 
     Leaf i of the pytree `points` broadcasts to `shape + own[i]`.
     """
@@ -105,7 +105,7 @@ def map_points(
     share, devices = _chunking(count, cost)
     size = share * devices
     if is_traced(points):
-        return _traced_chunks(function, devices, shape, own, size, points)
+        return _traced_chunks(function, devices, shape, own, size, points)[:width]
 
     leaves, structure = jax.tree.flatten(points)
     ends = np.cumsum([0, *map(math.prod, own)])
@@ -125,7 +125,7 @@ def map_points(
                 rows[:, columns] = leaf[index].reshape(size, -1)
         with jax.core.eval_context():
             chunk = np.asarray(_packed_chunk(function, devices, structure, own, rows))
-        values[:, first : first + size] = chunk[: count - first].T
+        values[:, first : first + size] = chunk[: count - first, :width].T
 
     # XLA runs a chunk's small loops on one core, so on a lone CPU chunks run side by side.
     each: Callable = _threads().map if on_cpu() and devices == 1 and count > size else map

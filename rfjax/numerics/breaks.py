@@ -46,7 +46,8 @@ def find_breaks(function: Elementwise, hints: Array) -> tuple[Array, Array]:
     """
     margin = 1e-7 * (jnp.abs(hints) + 1e-3)
     grid = jnp.concatenate([GRID, hints - 0.7 * margin, hints + margin])
-    grid = jnp.sort(grid) if len(hints) else grid
+    # Without the barrier XLA would run the whole search while compiling, and slowly.
+    grid = jnp.sort(grid) if len(hints) else lax.optimization_barrier(grid)
     value, slope = with_derivative(function, grid)
     size = jnp.abs(value) + jnp.abs(slope * grid)
     floor = 1e-6 * jnp.nanmax(jnp.where(jnp.abs(grid) < 3, jnp.abs(value), 0.0)) + 1e-300

@@ -16,6 +16,8 @@ from rfjax.numerics.arrays import (
 from rfjax.theory.interpolation import with_interpolation
 from rfjax.theory.saddle import Saddle
 
+MOST_POINTS = 100_000_000
+
 
 class Prediction(Result):
     """What `predict` returns: the fields of `Result`, in the limit of many dimensions, and these.
@@ -65,6 +67,11 @@ def predict(problem: Problem) -> Prediction:
 
 def probe(problem: Problem) -> Prediction:
     """`predict` for a search's trial points: failures are silent, and results stay on the host."""
+    if problem.size > MOST_POINTS:
+        raise ValueError(
+            f"problem must have at most {MOST_POINTS:,} points, since each takes 200 bytes, but "
+            f"its shape is {problem.shape}. Predict it in slices."
+        )
     safe = problem.map_numbers(_harmless) if is_traced(problem) else problem
     saddle = Saddle(
         safe.teacher.prepared(),
@@ -78,4 +85,6 @@ def probe(problem: Problem) -> Prediction:
     values = with_interpolation(saddle, valid)
     xp = namespace(values, valid)
     status = xp.where(valid, detach(values.status), Status.INVALID).astype(np.int32)
+    # A caller's vmap adds an axis in front of every number, so they must all have the same rank.
+    problem = problem.at_full_rank() if is_traced(problem) else problem
     return Prediction(problem, **values._replace(status=status)._asdict())

@@ -38,9 +38,10 @@ class Solution(NamedTuple):
     by_jitter: Array
 
 
-def _first_guess(saddle: Saddle, moments: tuple[Array, Array, Array], jitter: Array) -> Array:
-    """The solution for a squared loss. If the real loss is one-sided, it acts on half the data."""
-    mean, covariance, power = moments
+def _first_guess(saddle: Saddle, moments: tuple, steepness: Array, jitter: Array) -> Array:
+    """The solution for a squared loss this steep, on half the data if ours is one-sided."""
+    mean, covariance, spread = moments
+    power = spread + (1 - saddle.has_intercept) * mean**2
     spectrum, alpha, shift = saddle.spectrum, saddle.samples_per_dim, curvature_shift(saddle)
     low, high = saddle.kernel.minimisers()
     active = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), 1.0, 0.5)
@@ -48,16 +49,16 @@ def _first_guess(saddle: Saddle, moments: tuple[Array, Array, Array], jitter: Ar
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
         tau = jnp.exp(middle) - shift
-        above = tau * (1 + spectrum.response(saddle.ridge, tau)[1] / alpha) > active
+        above = tau * (1 / steepness + spectrum.response(saddle.ridge, tau)[1] / alpha) > active
         return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
 
-    _, log_tau = lax.fori_loop(0, 16, halve, (jnp.log(shift), jnp.log(shift + 1)))
+    _, log_tau = lax.fori_loop(0, 16, halve, (jnp.log(shift), jnp.log(shift + steepness)))
     tau = jnp.exp(log_tau) - shift
     (stiffness, v), (bias, dv) = with_derivative(lambda t: spectrum.response(saddle.ridge, t), tau)
     drive = tau * covariance / (stiffness + spectrum.coupling() * tau)
     overlap, intercept = spectrum.coupling() * drive, mean * saddle.has_intercept
-    misfit = power - 2 * overlap * covariance + overlap**2 - intercept**2
-    feedback = -dv / alpha * active / (1 + v / alpha) ** 2
+    misfit = power - 2 * overlap * covariance + overlap**2
+    feedback = -dv / alpha * active / (1 / steepness + v / alpha) ** 2
     variance = overlap * drive * bias + feedback * jnp.maximum(misfit + jitter**2, 1e-4 * power)
     variance /= jnp.maximum(1 - feedback, jnp.where(active < 1, 0.2, 0.01))
     # A one-sided loss does not hold wide margins back, so its weights are larger.
@@ -94,11 +95,10 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
     """Solve the saddle equations at a ridge above 0, unless the point is not `wanted`."""
     teacher, spectrum = saddle.teacher, saddle.spectrum
     moments = teacher.label_moments()
-    scale, largest, coupling = (
-        jnp.sqrt(moments[2]) + 1e-30,
-        spectrum.extremes()[1],
-        spectrum.coupling(),
-    )
+    largest, coupling = spectrum.extremes()[1], spectrum.coupling()
+    # An intercept absorbs the mean of real labels, which then counts only through its rounding.
+    absorbed = (saddle.has_intercept > 0) & (teacher.task == "regression")
+    scale = jnp.sqrt(moments[2] + jnp.where(absorbed, 1e-8, 1.0) * moments[0] ** 2) + 1e-30
     mirrored = teacher.is_symmetric()
     # By symmetry the intercept is 0.
     saddle = saddle.unchecked(has_intercept=jnp.where(mirrored, 0.0, saddle.has_intercept))
@@ -108,11 +108,17 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         1e-3 * saddle.ridge / largest, 1.0, jnp.where(saddle.has_intercept, 10, 1e6)
     )
     jitter = JITTER * scale / shrinkage
-    easy_ridge = jnp.maximum(saddle.ridge, largest / jnp.maximum(scale, 1.0))
+    # The curvature of the squared loss that pulls as hard as ours on a prediction of 0.
+    misfits = np.array([-0.01] if teacher.task == "classification" else [-1.0, 1.0]) * scale
+    steepness = jnp.abs(saddle.kernel.slope(misfits)).max() / scale
+    steepness = jnp.where(steepness > 0, steepness, 1 / scale)
+    easy_ridge = jnp.maximum(saddle.ridge, largest * steepness)
     end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
     setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, 1.0, 1.0 * mirrored)
     first, easy = jax.vmap(
-        lambda ridge, jitter: _first_guess(saddle.unchecked(ridge=ridge), moments, jitter)
+        lambda ridge, jitter: _first_guess(
+            saddle.unchecked(ridge=ridge), moments, steepness, jitter
+        )
     )(*jnp.exp(ends).T)
 
     def iterate(search: _Search) -> _Search:

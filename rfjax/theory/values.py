@@ -133,9 +133,10 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     The iteration never sees a derivative. So under a plain `grad` it runs as for any other call,
     with no new compilation, and one implicit step then attaches the derivatives.
     """
-    cost, width = saddle.teacher.cost, _WIDTH + sum(map(np.size, jax.tree.leaves(_BLANK)))
+    cost, traced = saddle.teacher.cost, is_traced(saddle)
+    width = _WIDTH + traced * sum(map(np.size, jax.tree.leaves(_BLANK)))
     rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(_solve_point, width, cost)
-    if not is_traced(saddle):
-        return Values(*rows[:_WIDTH])
+    if not traced:
+        return Values(*rows)
     solved = _Solved(saddle, rows[_WIDTH:].transpose(*range(1, rows.ndim), 0))
     return Values(*solved.map_points(_differentiate_point, _WIDTH, cost))

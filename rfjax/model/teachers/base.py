@@ -89,7 +89,7 @@ class Teacher(Part):
 
     @abc.abstractmethod
     def label_moments(self) -> tuple[Array, Array, Array]:
-        """E[y], E[sy] and E[y²] for a training label."""
+        """A training label's mean, its covariance with s, and its variance."""
 
     @abc.abstractmethod
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:

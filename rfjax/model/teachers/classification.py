@@ -45,7 +45,7 @@ class Classification(Teacher):
         self.noisy = is_traced(self.noise) or bool(np.any(self.noise))
 
     def in_range(self) -> Array:
-        return super().in_range() & (self.noisy | (self.noise == 0))
+        return super().in_range() & (self.noisy | (not is_traced(self.noise)) | (self.noise == 0))
 
     def allows_no_ridge(self) -> Array:
         return self.noise == 0
@@ -54,7 +54,8 @@ class Classification(Teacher):
         return (self.offset == 0) & prepare_link(self.link).symmetric
 
     def prepared(self) -> Self:
-        return self.unchecked(link=prepare_link(self.link))
+        noisy = self.noisy if is_traced(self.noise) else bool(np.any(self.noise))
+        return self.unchecked(link=prepare_link(self.link), noisy=noisy)
 
     @property
     def integrals(self) -> int:
@@ -137,7 +138,7 @@ class Classification(Teacher):
 
     def label_moments(self) -> tuple[Array, Array, Array]:
         chance, lift = self.chance(1.0, 0.0, 1.0)
-        return 2 * chance - 1, 2 * lift, 1 + self.noise**2
+        return 2 * chance - 1, 2 * lift, 4 * chance * (1 - chance) + self.noise**2
 
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:
         labels, norm = np.array([-1.0, 1.0]), jnp.maximum(orthogonal_norm, 1e-100)

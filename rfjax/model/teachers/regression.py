@@ -83,7 +83,8 @@ class Regression(Teacher):
     def label_moments(self) -> tuple[Array, Array, Array]:
         s, weights = FINE.normal(self._link_edges())
         y = self._clean(s)
-        return weights @ y, weights @ (s * y), weights @ y**2 + self.noise**2
+        mean = weights @ y / weights.sum()
+        return mean, weights @ (s * (y - mean)), weights @ (y - mean) ** 2 + self.noise**2
 
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:
         this = self.prepared()
