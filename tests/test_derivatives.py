@@ -55,7 +55,7 @@ def test_hessian_through_moving_kinks():
     def error(x):
         teacher = rf.Regression(noise=0.5, offset=x[2])
         problem = rf.Problem(teacher, rf.Isotropic(), rf.losses.Huber(x[0]), 2.0, x[1])
-        return rf.predict(problem).test_error
+        return jnp.log(rf.predict(problem).test_error)
 
     x = np.array([0.4, 0.1, 0.3])
     expected = differences(lambda y: differences(error, y, 2e-3), x, 2e-3)

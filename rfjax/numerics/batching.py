@@ -18,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.series import moving_part, with_jacobian
 
 _POINTS = PartitionSpec("points")
 
@@ -65,6 +66,22 @@ def _packed_chunk(
     return _on_devices(function, devices, structure.unflatten(leaves))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _over_chunks(function: Callable[[Any], Array], devices: int, chunks: Any) -> Array:
+    return jax.lax.map(partial(_on_devices, function, devices), chunks)
+
+
+@partial(_over_chunks.defjvp, symbolic_zeros=True)
+def _(function: Callable[[Any], Array], devices: int, primals: tuple, tangents: tuple) -> tuple:
+    # Each point's Jacobian is made inside the loop. Reversing the loop itself would keep every
+    # node in memory, and JAX 0.10 would drop the implicit rules in it from second derivatives.
+    moving = moving_part(primals[0], tangents[0])[1]
+    direction = jnp.concatenate([d.reshape(*d.shape[:2], 1, -1) for d in moving], -1)
+    both = _over_chunks(with_jacobian(function, tangents[0]), devices, *primals)
+    values, jacobians = jnp.split(both, [both.shape[-1] // (1 + direction.shape[-1])], -1)
+    return values, jnp.sum(jacobians.reshape(*values.shape, -1) * direction, -1)
+
+
 @partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _traced_chunks(
     function: Callable[[Any], Array], devices: int, shape: tuple, own: tuple, size: int, points: Any
@@ -78,7 +95,7 @@ def _traced_chunks(
         return padded.reshape(-(-count // size), size, *own)
 
     chunks = jax.tree.unflatten(structure, map(chunked, leaves, own))
-    values = jax.lax.map(partial(_on_devices, function, devices), chunks)
+    values = _over_chunks(function, devices, chunks)
     return values.reshape(-1, values.shape[-1])[:count].T.reshape(-1, *shape)
 
 

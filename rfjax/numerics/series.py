@@ -29,6 +29,24 @@ def moving_part(tree: Any, tangent: Any) -> tuple[list[Array], list[Array], Call
     return [leaves[i] for i in moving], [directions[i] for i in moving], rebuild
 
 
+def with_jacobian(function: Callable[..., Array], tangent: Any) -> Callable[..., Array]:
+    """`function`, with its Jacobian after its value, in what `tangent` moves of its first input."""
+
+    def extended(inputs: Any, *others: Any) -> Array:
+        leaves, _, rebuild = moving_part(inputs, tangent)
+        start, unravel = ravel_pytree(leaves)
+
+        def twice(flat: Array) -> tuple[Array, Array]:
+            value = function(rebuild(inputs, unravel(flat)), *others)
+            return value, value
+
+        jacobian = jax.jacfwd if len(start) <= 14 else jax.jacrev
+        matrix, value = jacobian(twice, has_aux=True)(start)
+        return jnp.append(value, matrix)
+
+    return extended
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def series(term: Callable[[Any, Array], Array], size: int, inputs: Any, count: Array) -> Array:
     """The sum of the vectors `term(inputs, i)`, each of length `size`, over i < `count`."""
@@ -38,20 +56,6 @@ def series(term: Callable[[Any, Array], Array], size: int, inputs: Any, count: A
 @partial(series.defjvp, symbolic_zeros=True)
 def _(term: Callable[[Any, Array], Array], size: int, primals: tuple, tangents: tuple) -> tuple:
     # JAX cannot run such a loop backwards. The Jacobian is a series too, and it can be transposed.
-    inputs, count = primals
-    _, directions, rebuild = moving_part(inputs, tangents[0])
-    direction = ravel_pytree(directions)[0]
-    jacobian = jax.jacfwd if len(direction) <= 2 * size else jax.jacrev
-
-    def term_and_jacobian(inputs: Any, index: Array) -> Array:
-        start, unravel = ravel_pytree(moving_part(inputs, tangents[0])[0])
-
-        def twice(flat: Array) -> tuple[Array, Array]:
-            value = term(rebuild(inputs, unravel(flat)), index)
-            return value, value
-
-        matrix, value = jacobian(twice, has_aux=True)(start)
-        return jnp.append(value, matrix)
-
-    total = series(term_and_jacobian, size * (1 + len(direction)), inputs, count)
+    direction = ravel_pytree(moving_part(primals[0], tangents[0])[1])[0]
+    total = series(with_jacobian(term, tangents[0]), size * (1 + len(direction)), *primals)
     return total[:size], total[size:].reshape(size, -1) @ direction

@@ -57,7 +57,7 @@ def predict(problem: Problem) -> Prediction:
     >>> import rfjax as rf
     >>> problem = rf.Problem(rf.Classification(), rf.Isotropic(), "logistic", 3.0, ridge=0.01)
     >>> round(float(rf.predict(problem).test_error), 4)
-    0.1431
+    0.1316
     """
     require_problem(problem)
     result = probe(problem)

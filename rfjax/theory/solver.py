@@ -112,7 +112,7 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
     misfits = np.array([-0.01] if teacher.task == "classification" else [-1.0, 1.0]) * scale
     steepness = jnp.abs(saddle.kernel.slope(misfits)).max() / scale
     steepness = jnp.where(steepness > 0, steepness, 1 / scale)
-    easy_ridge = jnp.maximum(saddle.ridge, largest * steepness)
+    easy_ridge = largest * steepness
     end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
     setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, 1.0, 1.0 * mirrored)
     first, easy = jax.vmap(
