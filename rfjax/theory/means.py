@@ -112,7 +112,11 @@ def _(primals: tuple[Array, Integral], tangents: Any) -> tuple[Array, Array]:
     # differentiating through the nodes. That is left for the teacher's and the loss's numbers.
     point, integral = primals
     table = _integrate(point, integral, 5)
-    change = jnp.zeros(7) if isinstance(tangents[0], SymbolicZero) else table[:, 1:] @ tangents[0]
+    change = (
+        jnp.zeros(7)
+        if isinstance(tangents[0], SymbolicZero)
+        else sum(table[:, 1 + i] * tangents[0][i] for i in range(4))
+    )
     parameters, direction, rebuild = moving_part(integral, tangents[1])
     if parameters:
         change += jax.jvp(

@@ -168,7 +168,7 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         restart = failed & lost
         predicted = jnp.where(restart, easy, _advance(anchor, stride * direction))
 
-        states = causes[4:] + (jacobian[4:, :4, None] * moves).sum(1)
+        states = causes[4:] + sum(jacobian[4:, i, None] * moves[i] for i in range(4))
         # Doubling the quadrature must leave both the point and the training errors where they were.
         now, before = State(*states[:, 0]), State(*search.state[:, 0])
         errors = jnp.array([[x.train_loss, x.train_error] for x in (now, before)])
