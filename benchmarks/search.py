@@ -99,7 +99,7 @@ def activation_rows(quick: bool) -> Iterator[dict]:
         1e-3,
     )
     times = race(
-        lambda: rf.optimal_activation(curve), lambda: error(curve.replace(activation=grid)), 2
+        lambda: rf.optimal_activation(curve), lambda: error(curve.replace(activation=grid)), laps=2
     )
     accuracy = f"at most {max(np.max(excess), 0):.0e} above that grid on {len(excess)} problems"
     peer = "200 moments and the named activations"

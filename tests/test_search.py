@@ -277,3 +277,10 @@ def test_an_empty_batch_gives_an_empty_optimum(search):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_an_exactly_learnable_teacher_wants_no_ridge():
+    teacher = rf.Regression(signal=np.geomspace(0.3, 3, 16), offset=0.2)
+    features = rf.RandomFeatures(rf.Moments(0, 0.67, 0), 5.3)
+    best = rf.optimal_ridge(rf.Problem(teacher, features, "huber", 1.3, 1.0, fit_intercept=True))
+    assert np.all(best.status == rf.Status.OK) and np.all(best.problem.ridge == 0)

@@ -89,6 +89,12 @@ def _with_sample(values: Array, errors: Array, value: Array, error: Array) -> tu
     return xp.take_along_axis(values, order, 1), xp.take_along_axis(errors, order, 1)
 
 
+def _above_rounding(error: Array, top_error: Array) -> Array:
+    """An exact fit's error is rounding, with minima of its own that are not worth a search."""
+    exact = (error < 1e-18 * top_error) & (top_error < np.inf)
+    return namespace(error, top_error).where(exact, 0.0, error)
+
+
 def _search_on_host(
     setter: Setter, points: Problem, axis: Axis, top_error: Array
 ) -> tuple[Array, Array]:
@@ -104,7 +110,7 @@ def _search_on_host(
         size = max(len(open_), min(count, _FEW))
         some = points if len(open_) == count else select(points, np.resize(open_, size))
         trial = setter(some, np.resize(value, size))
-        error = np.asarray(probe(trial).test_error)[: len(open_)]
+        error = _above_rounding(probe(trial).test_error[: len(open_)], top_error[open_])
         values, errors = _with_sample(values, errors, value, error)
 
 
@@ -115,7 +121,8 @@ def _search_traced(
 
     def sample(state: tuple) -> tuple:
         values, errors, value, _ = state
-        error = probe(setter(points, value)).test_error  # a NaN is INVALID, and costs nothing
+        trial = probe(setter(points, value))  # a NaN is INVALID, and costs nothing
+        error = _above_rounding(trial.test_error, top_error)
         values, errors = _with_sample(values[:, :-1], errors[:, :-1], value, error)
         return values, errors, *_next_value(axis, values, errors)
 
