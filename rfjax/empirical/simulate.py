@@ -155,7 +155,7 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
     rows, width = max(p.rows for p in points), max(p.width for p in points)
     largest = padded(rows), padded(width)
     trial_bytes = working_bytes(*largest) + source.extra_bytes(largest)
-    what = f"one fit of {rows:,.6g} samples and {width:,.6g} features"
+    what = f"one fit of {rows:,.12g} samples and {width:,.12g} features"
     require_memory(trial_bytes, what, "Use a smaller dim.")
     stack = stack_size(max(len(trials), 1), trial_bytes)
     jobs = [(family, first) for first in range(0, len(trials), stack) for family in families]
