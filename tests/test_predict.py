@@ -220,3 +220,13 @@ def test_devices_and_hosts_give_the_same_answers(tmp_path, unused_port):
     assert [host.wait(200) for host in hosts] == [0, 0]
     for path in paths:
         assert_allclose(np.load(path), rf.predict(CURVE).test_error, rtol=1e-10)
+
+
+def test_no_learner_beats_the_bayes_error():
+    for task, link, losses in (
+        ("classification", "sign", ("squared", "hinge", "logistic")),
+        ("regression", "identity", ("squared", "lad")),
+    ):
+        for loss in losses:
+            problem = box(task, link, loss).replace(offset=0)
+            assert np.all(rf.predict(problem).test_error >= rf.bayes_error(problem) - 1e-9)

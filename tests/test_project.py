@@ -68,3 +68,18 @@ def test_importing_is_silent_and_light():
     script = "import sys, rfjax; assert not {'pandas', 'matplotlib', 'optax'} & set(sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert done.stdout == done.stderr == b""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on mappings is Linux's")
+def test_compiled_programs_are_dropped_before_they_exhaust_the_mappings():
+    script = """
+import jax, rfjax as rf
+from jax.extend.backend import get_backend
+rf.numerics.programs._FULL = 0
+kept = jax.jit(lambda x: x + 1)
+kept(1.0)
+assert get_backend().live_executables()
+rf.numerics.programs.prepare_jax()
+assert not get_backend().live_executables() and kept(1.0) == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -18,8 +18,9 @@ from rfjax.empirical.solver import solve
 from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, common_shape
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import is_traced, require_x64
+from rfjax.numerics.arrays import is_traced
 from rfjax.numerics.batching import on_cpu
+from rfjax.numerics.programs import prepare_jax
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     -------
     Fit
     """
-    require_x64()
+    prepare_jax()
     if is_traced((X, y, ridge)):
         raise TypeError("fit cannot run under jit, grad or vmap; give X, y and ridge batch axes")
     task = as_name("task", task, TASKS)

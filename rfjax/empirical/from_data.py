@@ -14,7 +14,8 @@ from rfjax.model.kernels import Kernel
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.part import pointwise
 from rfjax.model.problem import SAMPLES, Problem
-from rfjax.numerics.arrays import Array, is_traced, require_x64
+from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.programs import prepare_jax
 
 ROWS_PER_COLUMN, LEAST_ROWS, LEAST_IN_CLASS = 2, 20, 5
 
@@ -48,7 +49,7 @@ def from_data(X: Any, y: Any, loss: Any, samples: Any, ridge: Any, task: str) ->
     >>> problem.teacher, problem.samples.tolist()
     (ClassificationData(1,000 rows × 10 columns), [50.0, 5000.0])
     """
-    require_x64()
+    prepare_jax()
     task = as_name("task", task, TASKS)
     loss = as_loss(loss, task)
     if is_traced((X, y, loss)):

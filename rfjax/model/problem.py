@@ -11,7 +11,8 @@ from rfjax.model.features import Features
 from rfjax.model.losses import as_loss
 from rfjax.model.part import Part, number
 from rfjax.model.teachers import Teacher
-from rfjax.numerics.arrays import Array, is_traced, require_x64
+from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.programs import prepare_jax
 
 SAMPLES = Interval(1.0)
 
@@ -127,6 +128,6 @@ def _delegate(part: Part, changes: dict[str, Any]) -> dict[str, Any]:
 
 def require_problem(problem: Any, name: str = "problem") -> None:
     """The checks with which every solver of a `Problem` begins."""
-    require_x64()
+    prepare_jax()
     if not isinstance(problem, Problem):
         raise TypeError(f"{name} must be a Problem, got {brief(problem)}")

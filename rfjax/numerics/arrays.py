@@ -39,12 +39,3 @@ def freeze_unless(condition: Array, tree: Any) -> Any:
 def power_of_two(size: int, least: int) -> int:
     """Round a size up, so that few shapes compile."""
     return max(least, 1 << (size - 1).bit_length())
-
-
-def require_x64() -> None:
-    """Refuse single precision, in which the solvers' tolerances mean nothing."""
-    if not jax.config.read("jax_enable_x64"):
-        raise RuntimeError(
-            "rfjax needs 64-bit floats, and JAX has them turned off. Unset JAX_ENABLE_X64, "
-            "or call jax.config.update('jax_enable_x64', True)."
-        )

@@ -11,7 +11,8 @@ import numpy as np
 from rfjax.model.checks import brief
 from rfjax.model.part import Part
 from rfjax.model.teachers import Classification
-from rfjax.numerics.arrays import Array, freeze_unless, is_traced, namespace, require_x64
+from rfjax.numerics.arrays import Array, freeze_unless, is_traced, namespace
+from rfjax.numerics.programs import prepare_jax
 
 
 class Query(Part):
@@ -47,7 +48,7 @@ def _guarded(function: Callable[[Query], Array]) -> Callable[[Query], Array]:
 
 def answer(function: Callable[[Query], Array], query: Query) -> jax.Array:
     """`function` at each point. One that is not `defined` is NaN, and adds to no derivative."""
-    require_x64()
+    prepare_jax()
     teacher, defined = query.teacher.prepared(), query.defined
     # Numbers that play no part, such as a ridge, add axes to `defined` but must add no work.
     needed = query.unchecked(teacher=teacher, defined=1.0)
