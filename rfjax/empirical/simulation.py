@@ -38,12 +38,8 @@ class Simulation(Result):
 
         return self._over_trials(standard_error)
 
-    @property
-    def _has_trials(self) -> bool:
-        return len(self.shape) > len(self.problem.shape)
-
     def _over_trials(self, reduce: Callable[[np.ndarray], np.ndarray]) -> Self:
-        if not self._has_trials:
+        if not self.has_trials:
             raise ValueError("this simulation has already been reduced over its trials")
         with np.errstate(invalid="ignore", divide="ignore"):
             fields = {name: np.asarray(reduce(x)) for name, x in self.measurements().items()}
@@ -51,7 +47,7 @@ class Simulation(Result):
 
     def _table(self) -> "pd.DataFrame":
         """One row a point: means over the trials, and the test error's standard error."""
-        if not self._has_trials:
+        if not self.has_trials:
             return super()._table()
         table = self.mean()._table()
         table.insert(table.columns.get_loc("test_error") + 1, "±", self.sem().test_error.ravel())

@@ -63,6 +63,11 @@ class Result(Part):
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.status)
 
+    @property
+    def has_trials(self) -> bool:
+        """Whether there is a last axis of trials, which the problem does not have."""
+        return len(self.shape) > len(self.problem.shape)
+
     def measurements(self) -> dict[str, Array]:
         """Every field that has a value for each point, `status` last."""
         names = [f.name for f in dataclasses.fields(self) if not f.metadata.get("static")]
@@ -72,9 +77,7 @@ class Result(Part):
     def __getitem__(self, index: Any) -> Self:
         """Index as an array of this shape."""
         whole = index = index if isinstance(index, tuple) else (index,)
-        if len(self.shape) > len(
-            self.problem.shape
-        ):  # the last axis, of trials, is not the problem's
+        if self.has_trials:
             marks = [
                 np.ndim(i) if np.asarray(i).dtype == bool else 1
                 for i in index
@@ -89,15 +92,11 @@ class Result(Part):
         """One row for each point and trial, with the inputs that vary as the first columns."""
         import pandas as pd
 
-        trials = len(self.shape) - len(self.problem.shape)
-        columns: dict[str, Array] = {
-            name: x.reshape(x.shape + (1,) * trials) for name, x in self.problem.varying().items()
-        }
+        columns: dict[str, Array] = self.problem.varying()
         if not columns and self.problem.size > 1:  # the points differ in a spectrum, say
-            columns["point"] = np.arange(self.problem.size).reshape(
-                self.problem.shape + (1,) * trials
-            )
-        if trials:
+            columns["point"] = np.arange(self.problem.size).reshape(self.problem.shape)
+        if self.has_trials:
+            columns = {name: x[..., None] for name, x in columns.items()}
             columns["trial"] = np.arange(self.shape[-1])
         columns |= self.measurements()
         table = pd.DataFrame(
