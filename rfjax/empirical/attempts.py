@@ -13,7 +13,6 @@ from rfjax.empirical.devices import per_trial
 from rfjax.empirical.forms import Primal
 from rfjax.empirical.linear import Method
 from rfjax.empirical.newton import Outcome, Plan, minimise
-from rfjax.empirical.quadratic import ridge_path
 from rfjax.empirical.steps import Constraint, Task
 from rfjax.model.kernels import Kernel
 from rfjax.model.results import Status
@@ -112,7 +111,7 @@ class Attempts:
         failed = [np.full((stack, *shape), np.nan) for shape in shapes]
         return Solution._make([*failed, np.full(stack, Status.NOT_CONVERGED.value, np.int32)])
 
-    def _record(self, solution: Solution, chosen: np.ndarray, *values: np.ndarray) -> None:
+    def record(self, solution: Solution, chosen: np.ndarray, *values: np.ndarray) -> None:
         """Store a `Solution`'s first fields, given for centred data and with the total loss."""
         weights, intercept, prediction, slope, loss, gap = values
         intercept = intercept + self.level - np.vecdot(weights, self.design.mean)
@@ -120,12 +119,6 @@ class Attempts:
         for kept, value in zip(solution, values, strict=False):
             kept[chosen] = value[chosen]
         solution.status[chosen] = Status.OK.value
-
-    def quadratic(self, solutions: list[Solution], penalties: np.ndarray) -> None:
-        """Solve for a quadratic loss, at every row of `penalties`."""
-        *values, certificate = ridge_path(self.design, self.task, self.rows, self.width, penalties)
-        for solution, *own, gap in zip(solutions, *values, certificate.gap, strict=True):
-            self._record(solution, gap <= self.tolerance, *own, gap)
 
     def one_class(self, solution: Solution) -> None:
         """With one class the intercept fits every row, or runs off, whatever the ridge."""
@@ -138,7 +131,7 @@ class Attempts:
                 alike, labels[:, 0], 1.0
             )
             values = np.zeros_like(solution.weights), intercept, zeros + intercept[:, None], zeros
-            self._record(solution, alike, *values, self.rows * least, np.zeros(len(alike)))
+            self.record(solution, alike, *values, self.rows * least, np.zeros(len(alike)))
             solution.status[alike & endless] = Status.UNBOUNDED
 
     def descend(
@@ -228,7 +221,7 @@ class Attempts:
             weights, intercept, _ = view.recover(outcome.last_change / unit)
             prediction = solution.prediction - self.level[:, None]
             rest = prediction, solution.slope, self.rows * solution.loss, solution.gap
-            self._record(solution, endless, weights, intercept, *rest)
+            self.record(solution, endless, weights, intercept, *rest)
             solution.status[endless] = Status.UNBOUNDED
 
     def _minimise(
@@ -260,5 +253,5 @@ class Attempts:
             drift = np.abs(found - believed.objective) / (np.abs(found) + 1e-300)
             gap = np.maximum(believed.gap + drift, np.sqrt(totals.outside))
             values = weights, intercept, prediction, np.asarray(rows.slope), totals.loss, gap
-            self._record(solution, wanted & (gap <= self.tolerance), *values)
+            self.record(solution, wanted & (gap <= self.tolerance), *values)
         return outcome

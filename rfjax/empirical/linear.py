@@ -71,24 +71,6 @@ def cholesky_solve(matrix: Array, right: Array) -> Array:
     return solution[:, 0].astype(float)
 
 
-def shifted_solves(matrix: Array, right: Array, shifts: Array) -> Array:
-    """(matrix + shift)⁻¹·right in one row for each shift, at about the cost of five Cholesky's."""
-    if len(shifts) == 1:
-        return cholesky_solve(matrix + shifts[0] * jnp.eye(len(matrix)), right)[None]
-    reflectors, diagonal, beside, scales = lax.linalg.tridiagonal(matrix.T)
-
-    def rotate(columns: Array, transpose: bool) -> Array:
-        rest = lax.linalg.ormqr(reflectors[1:, :-1], scales, columns[1:], transpose=transpose)
-        return jnp.vstack([columns[:1], rest])
-
-    rotated = rotate(right[:, None], transpose=True)
-    below, above = jnp.pad(beside, (1, 0)), jnp.pad(beside, (0, 1))
-    solved = lax.map(
-        lambda shift: lax.linalg.tridiagonal_solve(below, diagonal + shift, above, rotated), shifts
-    )
-    return rotate(solved[..., 0].T, transpose=False).T
-
-
 def conjugate_gradients(
     times: Callable[[Array], Array],
     right: Array,

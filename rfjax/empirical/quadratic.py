@@ -3,13 +3,36 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from rfjax.empirical.attempts import Attempts, Solution
 from rfjax.empirical.certificate import Certificate, certify
 from rfjax.empirical.design import Design
-from rfjax.empirical.devices import per_trial
-from rfjax.empirical.linear import shifted_solves, weighted_gram
+from rfjax.empirical.devices import check, per_trial
+from rfjax.empirical.linear import cholesky_solve, weighted_gram
 from rfjax.empirical.steps import Task
 from rfjax.numerics.arrays import Array
+
+# With this many ridges or more, a quadratic loss takes one decomposition for up to that many.
+_SHORTEST_PATH, _LONGEST_PATH = 6, 256
+
+
+def shifted_solves(matrix: Array, right: Array, shifts: Array) -> Array:
+    """(matrix + shift)⁻¹·right in one row for each shift, at about the cost of five Cholesky's."""
+    if len(shifts) == 1:
+        return cholesky_solve(matrix + shifts[0] * jnp.eye(len(matrix)), right)[None]
+    reflectors, diagonal, beside, scales = lax.linalg.tridiagonal(matrix.T)
+
+    def rotate(columns: Array, transpose: bool) -> Array:
+        rest = lax.linalg.ormqr(reflectors[1:, :-1], scales, columns[1:], transpose=transpose)
+        return jnp.vstack([columns[:1], rest])
+
+    rotated = rotate(right[:, None], transpose=True)
+    below, above = jnp.pad(beside, (1, 0)), jnp.pad(beside, (0, 1))
+    solved = lax.map(
+        lambda shift: lax.linalg.tridiagonal_solve(below, diagonal + shift, above, rotated), shifts
+    )
+    return rotate(solved[..., 0].T, transpose=False).T
 
 
 def _times(rows: Array, matrix: Array) -> Array:
@@ -106,3 +129,16 @@ def ridge_path(
     weights, prediction, slope = (x.swapaxes(0, 1) for x in (weights, prediction, slope))
     certificate = certify(totals, products, penalties, design.fit_intercept)
     return weights, products.T[1], prediction, slope, totals.T[0], certificate
+
+
+def solve_quadratic(attempts: Attempts, solutions: list[Solution], penalties: np.ndarray) -> None:
+    """Store the fits that can be certified, at every row of `penalties` that holds no 0."""
+    problem = attempts.design, attempts.task, attempts.rows, attempts.width
+    penalised = np.flatnonzero(penalties.all(1))
+    length = _LONGEST_PATH if len(penalised) >= _SHORTEST_PATH else 1
+    for start in range(0, len(penalised), length):
+        check(attempts.stop)
+        path = penalised[start : start + length]
+        *values, certificate = ridge_path(*problem, penalties[path])
+        for i, *own, gap in zip(path, *values, certificate.gap, strict=True):
+            attempts.record(solutions[i], gap <= attempts.tolerance, *own, gap)

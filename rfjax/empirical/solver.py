@@ -6,12 +6,9 @@ import numpy as np
 
 from rfjax.empirical.attempts import Attempts, Objective, Solution
 from rfjax.empirical.design import Design, View
-from rfjax.empirical.devices import check
+from rfjax.empirical.quadratic import solve_quadratic
 from rfjax.empirical.ties import least_norm, settle_intercept
 from rfjax.model.results import Status
-
-# With this many ridges or more, a quadratic loss takes one decomposition for up to that many.
-_SHORTEST_PATH, _LONGEST_PATH = 6, 256
 
 
 def solve(
@@ -24,12 +21,7 @@ def solve(
     attempts = Attempts(design, objective, stop)
     solutions, penalties = [attempts.blank() for _ in ridges], attempts.rows * ridges
     if attempts.quadratic_loss:
-        penalised = np.flatnonzero(ridges.all(1))
-        length = _LONGEST_PATH if len(penalised) >= _SHORTEST_PATH else 1
-        for start in range(0, len(penalised), length):
-            check(stop)
-            path = penalised[start : start + length]
-            attempts.quadratic([solutions[i] for i in path], penalties[path])
+        solve_quadratic(attempts, solutions, penalties)
     for solution, penalty in zip(solutions, penalties, strict=True):
         if design.fit_intercept and objective.classifies:
             attempts.one_class(solution)
