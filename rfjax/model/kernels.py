@@ -63,6 +63,10 @@ class Kernel(Part):
         """Whether the loss is one parabola."""
         return np.False_
 
+    def is_wedge(self) -> Array:
+        """Whether the loss is two straight lines, which meet at its only kink."""
+        return np.False_
+
     @abc.abstractmethod
     def bends(self, v: Array) -> Array:
         """The x (on a new last axis) at which the envelope's slope has a kink or a knee."""
@@ -150,6 +154,10 @@ class Polyline(Kernel):
         xp, curvature = namespace(self), self.tails[..., :1]
         straight = xp.diff(self.slopes) == curvature * xp.diff(self.points)
         return straight.all(-1) & (self.tails == curvature).all(-1) & (curvature[..., 0] > 0)
+
+    def is_wedge(self) -> Array:
+        one_point = self.points[..., 0] == self.points[..., -1]
+        return one_point & (self.tails == 0).all(-1) & (self.slopes[..., 0] < self.slopes[..., -1])
 
     def bends(self, v: Array) -> Array:
         return self.points + jnp.asarray(v)[..., None] * self.slopes
