@@ -152,9 +152,9 @@ class Design:
         self._block = min(block, self.columns)
         self._kept: dict[str, tuple[tuple[int, int], Any]] = {}
 
-    def each(self, value: float) -> np.ndarray:
-        """The same number for every trial."""
-        return np.full(self.stack, value)
+    def each(self, value: Array) -> np.ndarray:
+        """The same numbers for every trial."""
+        return np.full((self.stack, *np.shape(value)), value)
 
     def held_rows(self, rows: int) -> int:
         """The rows that forms hold. They halve from the most, so that few shapes compile."""

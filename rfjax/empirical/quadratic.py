@@ -1,5 +1,7 @@
 """A quadratic loss: one Newton step from 0, for a whole path of ridges at once."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,13 +47,27 @@ def _pull(slopes: Array, features: Array) -> Array:
     return jnp.pad(slopes, [(0, 0), (0, len(features) - slopes.shape[1])]) @ features
 
 
+class LeastSquares(NamedTuple):
+    """The loss as ‖root·prediction − target‖²/2. An intercept fits the direction `free`."""
+
+    root: Array
+    target: Array
+    free: Array
+
+    def without_free(self, vectors: Array) -> Array:
+        return vectors - (vectors @ self.free)[..., None] * self.free
+
+    def intercept(self, linear: Array) -> Array:
+        """The best one to add to each row of predictions."""
+        return (self.target - self.root * linear) @ self.free / jnp.linalg.norm(self.root)
+
+
 @per_trial
-def _least_squares(task: Task, one: Array) -> tuple[Array, Array, Array]:
-    """Write the loss as ‖root·prediction − target‖²/2. An intercept fits the direction `free`."""
+def least_squares(task: Task, one: Array) -> LeastSquares:
     _, slope, curvature = task.envelope(-task.shift, 0.0, direct=True)
     root = task.scale * jnp.sqrt(curvature)
     target = jnp.where(task.present, -slope / jnp.sqrt(curvature), 0.0)
-    return root, target, one * root / jnp.sqrt(root @ root)
+    return LeastSquares(root, target, one * root / jnp.sqrt(root @ root))
 
 
 @per_trial
@@ -118,7 +134,7 @@ def ridge_path(
 
     `penalties` has the shape (ridges, trials).
     """
-    system = *_least_squares(task, design.each(1.0 * design.fit_intercept)), penalties.T
+    system = *least_squares(task, design.each(1.0 * design.fit_intercept)), penalties.T
     columns, features = design.held_columns(width), design.features
     if columns <= 0.7 * design.held_rows(rows):
         weights = _primal(features, design.each(width), *system, columns=columns)

@@ -1,30 +1,26 @@
 """`simulate`: draw data for every point and trial, solve each fit, and measure it."""
 
-import itertools
 import math
 import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from rfjax.empirical.attempts import Objective, Solution
 from rfjax.empirical.design import Design, padded, working_bytes
-from rfjax.empirical.devices import repeat, require_memory, run_jobs, stack_size
+from rfjax.empirical.devices import require_memory, run_jobs, stack_size
+from rfjax.empirical.paths import Fits, Path, families, solve_paths
 from rfjax.empirical.rows import RealRows
 from rfjax.empirical.simulation import Simulation
-from rfjax.empirical.solver import solve
-from rfjax.empirical.sources import Draw, Source, Synthetic, fingerprint
+from rfjax.empirical.sources import Draw, Source, Synthetic
 from rfjax.model.checks import as_count, as_name
 from rfjax.model.data import DataTeacher
 from rfjax.model.features import Covariance
-from rfjax.model.kernels import Kernel
 from rfjax.model.problem import Problem, require_problem
 from rfjax.model.results import Status, warn_of_failures
 from rfjax.numerics.arrays import is_traced, power_of_two
@@ -37,19 +33,6 @@ FIELDS = (
 # This many fits of a trial keep their weights until they are tested together.
 _TESTED_TOGETHER = 512
 _BAR_DELAY = 2  # seconds
-
-
-class _Point(NamedTuple):
-    """One point of the batch. Sorting puts those that can share most work side by side."""
-
-    rows: int
-    width: int
-    teacher: Hashable
-    loss: int
-    weakness: float  # minus the ridge, so that the easiest fit comes first
-    place: int
-    problem: Problem
-    kernel: Kernel
 
 
 def simulate(
@@ -105,7 +88,7 @@ def simulate(
     own = range(share * jax.process_index(), min(trials, share * (jax.process_index() + 1)))
     values = np.zeros((share, problem.size, len(FIELDS)))
     if problem.size:
-        _run(source, _families(problem, source), own, values)
+        _run(source, families(problem, source), own, values)
     if hosts > 1:
         values = multihost_utils.process_allgather(values, tiled=True)[:trials]
 
@@ -129,30 +112,10 @@ def _source(problem: Problem, dim: Any, seed: int, gaussian: bool, test_samples:
     return Synthetic(dim, seed, gaussian, test_samples)
 
 
-def _families(problem: Problem, source: Source) -> list[list[_Point]]:
-    """The points, grouped by the draw that they share."""
-    shape, families = problem.shape, defaultdict(list)
-    kernels = problem.loss.kernel(problem.teacher.task)
-    kernel_at = np.broadcast_to(np.arange(kernels.size).reshape(kernels.shape), shape).ravel()
-    own_kernels = [kernels[index] for index in np.ndindex(kernels.shape)]
-    prepared = problem.unchecked(teacher=problem.teacher.prepared())
-    for place, index in enumerate(np.ndindex(shape)):
-        point = prepared[index]
-        order = (
-            *source.size(point),
-            fingerprint(point.teacher),
-            kernel_at[place],
-            -float(point.ridge),
-            place,
-        )
-        families[source.family(point)].append(_Point(*order, point, own_kernels[kernel_at[place]]))
-    return [sorted(family) for family in families.values()]
-
-
-def _run(source: Source, families: list[list[_Point]], trials: range, values: np.ndarray) -> None:
+def _run(source: Source, families: list[list[Path]], trials: range, values: np.ndarray) -> None:
     """Fill `values[trial, point, field]` for this host's trials."""
-    points = [point for family in families for point in family]
-    rows, width = max(p.rows for p in points), max(p.width for p in points)
+    paths = [path for family in families for path in family]
+    rows, width = max(p.rows for p in paths), max(p.width for p in paths)
     largest = padded(rows), padded(width)
     trial_bytes = working_bytes(*largest) + source.extra_bytes(largest)
     what = f"one fit of {rows:,.12g} samples and {width:,.12g} features"
@@ -160,12 +123,12 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
     stack = stack_size(max(len(trials), 1), trial_bytes)
     jobs = [(family, first) for first in range(0, len(trials), stack) for family in families]
 
-    with _progress(len(points) * len(trials)) as advance:
+    with _progress(values.shape[1] * len(trials)) as advance:
 
-        def work(job: tuple[list[_Point], int], stop: Event) -> None:
+        def work(job: tuple[list[Path], int], stop: Event) -> None:
             family, first = job
             real = trials[first : first + stack]
-            widest = max(family, key=lambda point: point.width)
+            widest = max(family, key=lambda path: path.width)
             # Families of many widths get few shapes between them.
             shape = largest[0], min(largest[1], power_of_two(widest.width, 256))
             draw = source.draw(widest.problem, [*real, *[real[-1]] * (stack - len(real))], shape)
@@ -175,53 +138,44 @@ def _run(source: Source, families: list[list[_Point]], trials: range, values: np
                 [p.width for p in family],
                 widest.problem.fit_intercept,
             )
-            for start in range(0, len(family), _TESTED_TOGETHER):
-                some, solutions = family[start : start + _TESTED_TOGETHER], []
-                for solved in _solve(design, draw, some, stop):
-                    solutions.append(solved)
-                    advance(len(real))
-                measured = _measure(draw, some, solutions)[: len(real)]
-                values[first : first + len(real), [point.place for point in some]] = measured
+            solved = solve_paths(design, draw, family, stop)
+            for some in _batches(solved, lambda points: advance(points * len(real))):
+                places = np.concatenate([path.places for path, _ in some])
+                values[first : first + len(real), places] = _measure(draw, some)[: len(real)]
 
         run_jobs(work, jobs, stack * trial_bytes)
 
 
-def _solve(
-    design: Design, draw: Draw, points: Sequence[_Point], stop: Event
-) -> Iterator[tuple[Solution, np.ndarray]]:
-    """Each point's fits with their training errors. A path of ridges starts from the last one."""
-    guess, data = None, None
-    for _, group in itertools.groupby(points, lambda p: (p.rows, p.width, p.teacher, p.loss)):
-        point, *_ = path = list(group)
-        if data != (data := (point.rows, point.teacher)):
-            labels, guess = draw.labels(point.problem, point.rows), None
-        classifies = point.problem.teacher.task == "classification"
-        objective = Objective(repeat(point.kernel, design.stack), labels, classifies, point.width)
-        ridges = np.array([design.each(-p.weakness) for p in path])
-        solutions = solve(design, objective, ridges, guess, stop)
-        guess = solutions[0]
-        for solution in solutions:
-            prediction = solution.prediction[:, : point.rows]
-            yield solution, point.problem.teacher.error(labels, prediction).mean(1)
+def _batches(
+    solved: Iterator[tuple[Path, Fits]], advance: Callable[[int], Any]
+) -> Iterator[list[tuple[Path, Fits]]]:
+    """Gather the fits that are tested together, and count them as they come."""
+    batch: list[tuple[Path, Fits]] = []
+    points = 0
+    for path, fits in solved:
+        advance(count := len(path.places))
+        if (points := points + count) > _TESTED_TOGETHER:
+            yield batch
+            batch, points = [], count
+        batch.append((path, fits))
+    yield batch
 
 
-def _measure(
-    draw: Draw, points: Sequence[_Point], solved: Sequence[tuple[Solution, np.ndarray]]
-) -> np.ndarray:
+def _measure(draw: Draw, solved: Sequence[tuple[Path, Fits]]) -> np.ndarray:
     """An array of shape (trials, points, fields)."""
-    weights, intercept, train_loss, gap, status, train_error = (
-        np.stack(column, 1)
-        for column in zip(
-            *((s.weights, s.intercept, s.loss, s.gap, s.status, e) for s, e in solved), strict=True
-        )
+    paths, fits = zip(*solved, strict=True)
+    weights, intercept, train_error, train_loss, gap, status = (
+        np.concatenate(column).swapaxes(0, 1) for column in zip(*fits, strict=True)
     )
-    fields = draw.test([point.problem for point in points], weights, intercept)._asdict()
+    ridges = np.concatenate([path.ridges for path in paths])
+    points = [path.problem for path in paths for _ in path.ridges]
+    fields = draw.test(points, weights, intercept)._asdict()
     size = np.hypot(fields["overlap"], fields["orthogonal_norm"])
     squared_norm = np.vecdot(weights, weights)
     fields |= {
         "train_error": train_error,
         "train_loss": train_loss,
-        "objective": train_loss - np.array([p.weakness for p in points]) * squared_norm / 2,
+        "objective": train_loss + ridges * squared_norm / 2,
         "correlation": fields["overlap"] / np.where(size > 0, size, 1.0),
         "weight_norm": np.sqrt(squared_norm),
         "gap": gap,

@@ -219,7 +219,7 @@ class _SyntheticDraw:
     def test(self, points: Sequence[Problem], weights: np.ndarray, intercepts: np.ndarray) -> Test:
         count = power_of_two(len(points), 16)
         teachers = [point.teacher for point in points] + [points[0].teacher] * (count - len(points))
-        teachers = repeat(jax.tree.map(lambda *leaves: np.stack(leaves), *teachers), len(weights))
+        teachers = repeat(jax.tree.map(lambda *leaves: np.array(leaves), *teachers), len(weights))
         weights, intercepts = _pad(weights, count), _pad(intercepts, count)
         if self.map.activation is None:
             moments = _moments(self.map, weights, intercepts)
