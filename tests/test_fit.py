@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 
 import rfjax as rf
-from rfjax.empirical import attempts
+from rfjax.empirical import attempts, wedge
 
 ROWS = 60
 NARROW, WIDE = 12, 120
@@ -281,7 +281,8 @@ def test_tracing_is_refused():
 
 
 def test_a_fit_without_a_certificate_is_nan_and_warns(monkeypatch):
-    monkeypatch.setattr(attempts, "_MOST_STEPS", 1)
+    for module in (attempts, wedge):
+        monkeypatch.setattr(module, "_MOST_STEPS", 1)
     X, y = data(NARROW)
     with pytest.warns(RuntimeWarning, match=r"1 of 2 fits .* index \(1,\)"):
         fits = rf.fit(X, [np.ones(ROWS), y], "hinge", 0.1, "classification", True)

@@ -168,18 +168,18 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
 
 
 def test_an_interrupt_stops_every_thread(monkeypatch):
-    certify, steps = newton.certify, []
+    iterate, steps = newton.iterate, []
 
     def interrupt_once(*arguments):
         steps.append(threading.current_thread())
         if len(steps) == 20:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return certify(*arguments)
+        return iterate(*arguments)
 
-    monkeypatch.setattr(newton, "certify", interrupt_once)
+    monkeypatch.setattr(newton, "iterate", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         rf.simulate(SMALL.replace(teacher=rf.Classification(), loss="logistic"), DIM, 2000)
-    assert len(steps) < 2000
+    assert len(steps) < 250
     assert not any(thread.is_alive() for thread in set(steps) - {threading.main_thread()})
 
 

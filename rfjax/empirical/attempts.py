@@ -1,6 +1,7 @@
 """Attempts at a stack of fits. Each stores, in a `Solution`, the fits that it can certify."""
 
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from threading import Event
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import numpy as np
 from rfjax.empirical.certificate import KINKED_GAP, SMOOTH_GAP, Totals
 from rfjax.empirical.design import Design, View
 from rfjax.empirical.devices import per_trial
-from rfjax.empirical.forms import Primal
+from rfjax.empirical.forms import Dual, Primal, has_full_rank
+from rfjax.empirical.iteration import Goal, State
 from rfjax.empirical.linear import Method
-from rfjax.empirical.newton import Outcome, Plan, minimise
+from rfjax.empirical.newton import Plan, last_change, minimise
 from rfjax.empirical.steps import Constraint, Task
+from rfjax.empirical.wedge import Wedge, active_set, interior_point
 from rfjax.model.kernels import Kernel
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import Array
@@ -67,7 +70,6 @@ def _survey(task: Task) -> _Shape:
 
 
 _predict, _totals = per_trial(Primal.predict), per_trial(Task.totals)
-_has_full_rank = per_trial(Primal.has_full_rank)
 
 
 def _centre_and_size(labels: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -147,23 +149,38 @@ class Attempts:
 
         A penalty that is `neglected` counts towards the gap.
         """
-        size, held = view.form[0].shape[-1], self.task.scale.shape[1]
-        penalised, start = penalty[wanted].all(), None
-        large = penalised and held > _FEW_ROWS
+        if not (wanted := wanted & solution.unsolved).any():
+            return
+        form, penalised, start = view.form, penalty[wanted].all(), None
+        large = penalised and self.task.scale.shape[1] > _FEW_ROWS
+        broad = large and form[0].shape[-1] > _FEW_COLUMNS
+        on_curved = Method.SPARSE if large else Method.DOUBLE
         if guess is not None and not guess.status.any():
             start = guess.prediction - self.level[:, None], guess.slope
-        for direct in (True, False) if self.smooth else (False,):
+
+        def methods() -> Iterator[tuple[Task, Callable[..., State]]]:
+            if self.smooth:
+                plan = Plan(None, Method.ITERATIVE if broad else Method.DOUBLE, _FEW_STEPS)
+                yield self.task, partial(minimise, plan=plan, guess=start)
+            elif np.all(self.task.kernel.is_wedge()):
+                wedged = self.task._replace(kernel=Wedge.of(self.task.kernel))
+                if isinstance(form, Dual) and self.width > self.rows:
+                    yield wedged, partial(active_set, method=on_curved, guess=start)
+                yield wedged, interior_point
+            plan = Plan(self._first_smoothing(penalty), on_curved, _MOST_STEPS)
+            yield self.task, partial(minimise, plan=plan, guess=start)
+
+        for task, method in methods():
+            state = method(form, task, self._goal(penalty), wanted, self.stop)
+            self._keep(solution, view, task, state, penalty + neglected, wanted)
+            if not penalised:
+                self._mark_runaways(solution, view, state, wanted & (neglected == 0))
             if not (wanted := wanted & solution.unsolved).any():
                 return
-            if direct:
-                method = Method.ITERATIVE if large and size > _FEW_COLUMNS else Method.DOUBLE
-                plan = Plan(penalty, None, method, _FEW_STEPS)
-            else:
-                method = Method.SPARSE if large else Method.DOUBLE
-                plan = Plan(penalty, self._first_smoothing(penalty), method, _MOST_STEPS)
-            outcome = self._minimise(solution, view, self.task, plan, wanted, start, neglected)
-            if not penalised:
-                self._mark_runaways(solution, view, outcome, wanted & (neglected == 0))
+
+    def _goal(self, penalty: np.ndarray) -> Goal:
+        each = self.design.each
+        return Goal(penalty, each(1.0 * self.design.fit_intercept), each(self.tolerance))
 
     def _first_smoothing(self, penalty: np.ndarray) -> np.ndarray:
         """A step v at which the envelope is nearly quadratic, and the penalty not negligible."""
@@ -195,16 +212,20 @@ class Attempts:
         ease = np.where((bounds.low == bounds.high).all(1), 1e-6, 1e-2)
         penalty = ease * self.design.row_energy(self.width)
         steps = _MOST_STEPS if isinstance(view.form, Primal) else 2 * _FEW_STEPS
-        plan = Plan(penalty, self.design.each(1.0), Method.DOUBLE, steps)
-        self._minimise(solution, view, self.task._replace(kernel=bounds), plan, wanted)
+        plan, task = (
+            Plan(self.design.each(1.0), Method.DOUBLE, steps),
+            self.task._replace(kernel=bounds),
+        )
+        state = minimise(view.form, task, self._goal(penalty), wanted, self.stop, plan)
+        self._keep(solution, view, task, state, penalty, wanted)
 
     def has_full_rank(self, view: View, rows: np.ndarray) -> np.ndarray:
         """Whether the chosen `rows` are enough to fix the coefficients."""
         one = self.design.each(1.0 * self.design.fit_intercept)
-        return np.asarray(_has_full_rank(view.form, rows, one))
+        return np.asarray(has_full_rank(view.form, rows, one))
 
     def _mark_runaways(
-        self, solution: Solution, view: View, outcome: Outcome, wanted: np.ndarray
+        self, solution: Solution, view: View, state: State, wanted: np.ndarray
     ) -> None:
         """Catch weights that diverge because some rows, though not all, can be separated.
 
@@ -213,45 +234,37 @@ class Attempts:
         endless = wanted & ~solution.unsolved & (self.shape.low == np.inf)
         if not endless.any():
             return
-        margins = self.task.scale * np.asarray(_predict(view.form, outcome.last_change))
+        margins = self.task.scale * np.asarray(_predict(view.form, last_change(state)))
         most = margins.max(1)
         endless &= (most > 1e-4) & (margins.min(1) > -1e-4 * most)
         if endless.any():
             unit = np.where(margins > 1e-3 * most[:, None], margins, np.inf).min(1)[:, None]
-            weights, intercept, _ = view.recover(outcome.last_change / unit)
+            weights, intercept, _ = view.recover(last_change(state) / unit)
             prediction = solution.prediction - self.level[:, None]
             rest = prediction, solution.slope, self.rows * solution.loss, solution.gap
             self.record(solution, endless, weights, intercept, *rest)
             solution.status[endless] = Status.UNBOUNDED
 
-    def _minimise(
+    def _keep(
         self,
         solution: Solution,
         view: View,
         task: Task,
-        plan: Plan,
+        state: State,
+        penalty: np.ndarray,
         wanted: np.ndarray,
-        guess: tuple[np.ndarray, np.ndarray] | None = None,
-        neglected: np.ndarray | float = 0.0,
-    ) -> Outcome:
-        has_intercept = self.design.fit_intercept
-        outcome = minimise(
-            view.form, task, plan, has_intercept, self.tolerance, wanted, guess, self.stop
-        )
-        rows, believed = outcome.rows, outcome.certificate
+    ) -> None:
+        """The certificate must hold for the features themselves, not only for their form."""
+        believed, (predicted, point, slope, stacked), _ = state
         with np.errstate(all="ignore"):
-            weights, intercept, prediction = view.recover(outcome.coefficients)
+            weights, intercept, prediction = view.recover(np.asarray(believed.coefficients))
             if prediction is None:
-                prediction, stacked = np.asarray(rows.prediction), rows.totals
+                prediction = np.asarray(predicted)
             else:
-                stacked = _totals(
-                    task, prediction, rows.point, rows.slope, self.design.blur(weights)
-                )
-            # The certificate must hold for the features themselves, not only for their form.
+                stacked = _totals(task, prediction, point, slope, self.design.blur(weights))
             totals = Totals(*np.asarray(stacked).T)
-            found = totals.loss + (plan.penalty + neglected) * np.vecdot(weights, weights) / 2
-            drift = np.abs(found - believed.objective) / (np.abs(found) + 1e-300)
-            gap = np.maximum(believed.gap + drift, np.sqrt(totals.outside))
-            values = weights, intercept, prediction, np.asarray(rows.slope), totals.loss, gap
+            found = totals.loss + penalty * np.vecdot(weights, weights) / 2
+            drift = np.abs(found - np.asarray(believed.objective)) / (np.abs(found) + 1e-300)
+            gap = np.maximum(np.asarray(believed.gap) + drift, np.sqrt(totals.outside))
+            values = weights, intercept, prediction, np.asarray(slope), totals.loss, gap
             self.record(solution, wanted & (gap <= self.tolerance), *values)
-        return outcome

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rfjax.numerics.arrays import Array
+from rfjax.numerics.arrays import Array, namespace
 
 # The gaps that a result promises, for a loss without and with kinks.
 SMOOTH_GAP, KINKED_GAP = 1e-8, 1e-6
@@ -44,27 +44,26 @@ class Products(NamedTuple):
 class Certificate(NamedTuple):
     """All but `objective` are relative, and `gap` is at least `quadratic`."""
 
-    objective: np.ndarray
-    gap: np.ndarray
-    quadratic: np.ndarray  # the part of the gap that is quadratic in the weights' error
-    infeasibility: np.ndarray
-    alignment: np.ndarray  # how far g is from orthogonal to every column, and the intercept's
+    objective: Array
+    gap: Array
+    quadratic: Array  # the part of the gap that is quadratic in the weights' error
+    infeasibility: Array
+    alignment: Array  # how far g is from orthogonal to every column, and the intercept's
 
 
 @np.errstate(all="ignore")
-def certify(
-    totals: Array, products: Array, penalty: np.ndarray, has_intercept: bool
-) -> Certificate:
+def certify(totals: Array, products: Array, penalty: Array, has_intercept: Array) -> Certificate:
     """The certificate from `Totals` and `Products`, each stacked on the last axis."""
-    rows, matrix = Totals(*np.asarray(totals).T), Products(*np.asarray(products).T)
+    xp = namespace(totals, products)
+    rows, matrix = Totals(*xp.asarray(totals).T), Products(*xp.asarray(products).T)
     objective, penalised = rows.loss + penalty * matrix.squared_norm / 2, penalty > 0
-    size = np.maximum(np.abs(objective - rows.outlying), 1e-12 * np.abs(objective))
-    size = np.minimum(size, np.abs(objective)) + _TINY
-    quadratic = (rows.excess + np.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
-    linear = np.abs(np.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
-    imbalance = has_intercept * np.abs(rows.pull) / (rows.size + _TINY)
-    alignment = np.maximum(np.sqrt(matrix.alignment / (rows.energy + _TINY)), imbalance)
-    infeasibility = np.sqrt(rows.outside)
-    violation = np.maximum(np.where(penalised, imbalance, alignment), infeasibility)
-    gap = np.maximum(quadratic + linear, violation)
+    size = xp.maximum(abs(objective - rows.outlying), 1e-12 * abs(objective))
+    size = xp.minimum(size, abs(objective)) + _TINY
+    quadratic = (rows.excess + xp.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
+    linear = abs(xp.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
+    imbalance = has_intercept * abs(rows.pull) / (rows.size + _TINY)
+    alignment = xp.maximum(xp.sqrt(matrix.alignment / (rows.energy + _TINY)), imbalance)
+    infeasibility = xp.sqrt(rows.outside)
+    violation = xp.maximum(xp.where(penalised, imbalance, alignment), infeasibility)
+    gap = xp.maximum(quadratic + linear, violation)
     return Certificate(objective, gap, quadratic, infeasibility, alignment)

@@ -4,13 +4,16 @@ Both forms minimise Σ loss + (penalty/2)‖w‖², and neither knows the loss: 
 and curvature D at each row. Their coefficients end with the intercept.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from rfjax.empirical.devices import per_trial
 from rfjax.empirical.linear import (
     Method,
-    cholesky_solve,
+    cholesky,
     conjugate_gradients,
     on_curved_rows,
     single,
@@ -22,13 +25,8 @@ from rfjax.numerics.arrays import Array
 _FORCING = 0.03
 
 
-class Model(NamedTuple):
-    """What one Newton step minimises."""
-
-    slope: Array
-    curvature: Array
-    penalty: Array
-    has_intercept: Array
+# From the coefficients and the slopes to a Newton step, and whether its method was good enough.
+Newton = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Primal(NamedTuple):
@@ -56,36 +54,43 @@ class Primal(NamedTuple):
         matrix = _hessian(self.features, present, one, jnp.append(self.energy == 0, 1 - one))
         return (jnp.diag(jnp.linalg.cholesky(matrix)) ** 2 > 1e-6 * jnp.diag(matrix)).all()
 
-    def newton(self, coefficients: Array, model: Model, method: Method) -> tuple[Array, Array]:
-        """Solve (penalty + XᵀDX) δ = −gradient, and say whether `method` was good enough."""
-        slope, curvature, penalty, one = model
+    def newton(self, curvature: Array, penalty: Array, one: Array, method: Method) -> Newton:
+        """Prepare to solve (penalty + XᵀDX) δ = −gradient. `one` is 1 with an intercept, or 0."""
         root, total = jnp.sqrt(curvature), curvature.sum()
-        right = -jnp.append(penalty * coefficients[:-1] + slope @ self.features, one * slope.sum())
         # A coefficient on which nothing depends gets a curvature of 1, and so stays put.
         shift = jnp.append(jnp.where(self.energy > 0, penalty, 1.0), one * total == 0)
 
-        if method == Method.DOUBLE:
-            return cholesky_solve(_hessian(self.features, root, one, shift), right), True
-        if method == Method.SPARSE:
-            hessian = on_curved_rows(
-                lambda rows: _hessian(self.features[rows], root[rows], one, shift), curvature
-            )
-            return cholesky_solve(hessian, right), True
-        if method == Method.SINGLE:
-            hessian = _hessian(self.single, single(root), single(one), single(shift))
-            step = cholesky_solve(hessian, right)
-            # The curvature along the step shows whether rounding has spoilt the factor.
-            image = self.predict(step)
-            error = image @ (curvature * image) + step @ (shift * step) - step @ right
-            return step, jnp.abs(error) <= 0.05 * (step @ right)
+        def hessian(rows: Array = slice(None)) -> Array:
+            return _hessian(self.features[rows], root[rows], one, shift)
 
         def times(step: Array) -> Array:
             pulls = curvature * (self.single @ single(step[:-1]) + one * step[-1])
             return shift * step + jnp.append(single(pulls) @ self.single, one * pulls.sum())
 
-        diagonal = shift + jnp.append(self.energy * total / len(slope), one * total)
-        goal = _FORCING**2 * (right @ (right / diagonal))
-        return conjugate_gradients(times, right, diagonal, lambda _, r: r @ (r / diagonal) <= goal)
+        if method == Method.SINGLE:
+            solve = cholesky(_hessian(self.single, single(root), single(one), single(shift)))
+        elif method != Method.ITERATIVE:
+            sparse = method == Method.SPARSE
+            solve = cholesky(on_curved_rows(hessian, curvature) if sparse else hessian())
+
+        def newton(coefficients: Array, slope: Array) -> tuple[Array, Array]:
+            pull = slope @ self.features
+            right = -jnp.append(penalty * coefficients[:-1] + pull, one * slope.sum())
+            if method == Method.ITERATIVE:
+                diagonal = shift + jnp.append(self.energy * total / len(slope), one * total)
+                goal = _FORCING**2 * (right @ (right / diagonal))
+                return conjugate_gradients(
+                    times, right, diagonal, lambda _, r: r @ (r / diagonal) <= goal
+                )
+            step = solve(right)
+            if method != Method.SINGLE:
+                return step, True
+            # The curvature along the step shows whether rounding has spoilt the factor.
+            image = self.predict(step)
+            error = image @ (curvature * image) + step @ (shift * step) - step @ right
+            return step, jnp.abs(error) <= 0.05 * (step @ right)
+
+        return newton
 
 
 def _hessian(features: Array, root: Array, one: Array, shift: Array) -> Array:
@@ -106,45 +111,48 @@ class Dual(NamedTuple):
         """The inner product of the weights behind two sets of coefficients."""
         return first[:-1] @ (second_prediction - second[-1])
 
+    def balance(self, coefficients: Array, penalty: Array) -> Array:
+        """The slopes g at which the gradient vanishes."""
+        return -penalty * coefficients[:-1]
+
     def stationarity(self, coefficients: Array, slope: Array, penalty: Array) -> list[Array]:
         """‖penalty·w + Xᵀg‖². This form sees no columns, so it claims the worst of them."""
         residual = penalty * coefficients[:-1] + slope
         return [jnp.abs(residual @ (self.gram @ residual)), jnp.inf]
 
-    def newton(self, coefficients: Array, model: Model, method: Method) -> tuple[Array, Array]:
-        """Solve penalty·(a + δa) + g + D(Kδa + δb) = 0, made symmetric by δa = plain + √D·x."""
-        slope, curvature, penalty, one = model
-        a, root, total = coefficients[:-1], jnp.sqrt(curvature), curvature.sum()
-        exact = method >= Method.DOUBLE
+    def newton(self, curvature: Array, penalty: Array, one: Array, method: Method) -> Newton:
+        """Prepare penalty·(a + δa) + g + D(Kδa + δb) = 0, made symmetric by δa = plain + √D·x."""
+        root, total, exact = jnp.sqrt(curvature), curvature.sum(), method >= Method.DOUBLE
+        # The intercept's step is lightly damped, which makes it a term of rank one in K.
+        lift = one * (10 * self.energy + jnp.where(total > 0, 1e4 * penalty / total, 0.0))
+        # Rows without curvature decouple. Treating all rows so would cancel at a small penalty.
+        curved = curvature * (self.energy + lift) > 1e-3 * penalty
 
         def gram_times(vector: Array) -> Array:
             return self.gram @ vector if exact else self.single @ single(vector)
 
-        # The intercept's step is lightly damped, which makes it a term of rank one in K.
-        lift = one * (10 * self.energy + jnp.where(total > 0, 1e4 * penalty / total, 0.0))
-        # Rows without curvature decouple. Treating all rows so would cancel at a small penalty.
-        residual = penalty * a + slope
-        curved = curvature * (self.energy + lift) > 1e-3 * penalty
-        plain = jnp.where(curved, 0.0, -residual / penalty)
-        moved = gram_times(plain) + lift * (a + plain).sum()
-        right = -jnp.where(curved, residual / root, 0.0) - root * moved
-
-        def solve(gram: Array, root: Array, right: Array) -> Array:
-            root, ridge, ones = (x.astype(gram.dtype) for x in (root, penalty, lift))
-            eye = jnp.eye(len(gram), dtype=gram.dtype)
-            return cholesky_solve(root[:, None] * (gram + ones) * root + ridge * eye, right)
-
-        def solve_on(rows: Array) -> Array:
-            x = solve(self.gram[rows][:, rows], root[rows], right[rows])
-            return jnp.zeros_like(right).at[rows].set(x, unique_indices=True)
-
         def times(x: Array) -> Array:
             return penalty * x + root * (gram_times(root * x) + lift * (root @ x))
 
-        if exact:
-            sparse, good = method == Method.SPARSE, True
-            x = on_curved_rows(solve_on, curvature) if sparse else solve(self.gram, root, right)
-        else:
+        def factorise(gram: Array, root: Array) -> Callable[[Array], Array]:
+            root, ridge, ones = (x.astype(gram.dtype) for x in (root, penalty, lift))
+            eye = jnp.eye(len(gram), dtype=gram.dtype)
+            return cholesky(root[:, None] * (gram + ones) * root + ridge * eye)
+
+        def solve_on(right: Array, rows: Array) -> Array:
+            x = factorise(self.gram[rows][:, rows], root[rows])(right[rows])
+            return jnp.zeros_like(right).at[rows].set(x, unique_indices=True)
+
+        if method in (Method.SINGLE, Method.DOUBLE):
+            solve = factorise(self.gram if exact else self.single, root)
+
+        def newton(coefficients: Array, slope: Array) -> tuple[Array, Array]:
+            a = coefficients[:-1]
+            residual = penalty * a + slope
+            plain = jnp.where(curved, 0.0, -residual / penalty)
+            moved = gram_times(plain) + lift * (a + plain).sum()
+            right = -jnp.where(curved, residual / root, 0.0) - root * moved
+
             # The step's squared error, in the Hessian's norm, is at most that of this system's
             # residual. It should be small beside the decrement, which is affine in x.
             pull = lift * slope.sum()
@@ -154,14 +162,19 @@ class Dual(NamedTuple):
             def solved(x: Array, left: Array) -> Array:
                 return left @ left <= -(_FORCING**2) * (constant + linear @ x)
 
-            if method == Method.SINGLE:
-                x = solve(self.single, root, right)
-                good = solved(x, (right - times(x)) / 3)
-            else:
+            if method == Method.ITERATIVE:
                 diagonal = 1 + curvature * self.energy / penalty
                 x, good = conjugate_gradients(times, right, diagonal, solved)
-        step = plain + root * x
-        return jnp.append(step, lift * (a + step).sum()), good
+            elif method == Method.SPARSE:
+                x, good = on_curved_rows(partial(solve_on, right), curvature), True
+            else:
+                x = solve(right)
+                good = exact or solved(x, (right - times(x)) / 3)
+            step = plain + root * x
+            return jnp.append(step, lift * (a + step).sum()), good
+
+        return newton
 
 
 Form = Primal | Dual
+has_full_rank = per_trial(Primal.has_full_rank)

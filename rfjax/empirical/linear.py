@@ -59,16 +59,24 @@ def weighted_gram(features: Array, root: Array, one: Array) -> Array:
     return lax.fori_loop(0, parts, add, jnp.zeros((features.shape[1] + 1,) * 2, features.dtype))
 
 
-def cholesky_solve(matrix: Array, right: Array) -> Array:
-    """The solution in double precision, or NaN if `matrix` is not positive definite."""
+def cholesky(matrix: Array) -> Callable[[Array], Array]:
+    """Factorise once for many solutions, in double precision. NaN unless positive definite."""
     # LAPACK wants columns, and the transpose of a symmetric matrix gives them without a copy.
     factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    solution = right.astype(matrix.dtype)[:, None]
-    for transpose in (False, True):
-        solution = lax.linalg.triangular_solve(
-            factor, solution, left_side=True, lower=True, transpose_a=transpose
-        )
-    return solution[:, 0].astype(float)
+
+    def solve(right: Array) -> Array:
+        solution = right.astype(matrix.dtype)[:, None]
+        for transpose in (False, True):
+            solution = lax.linalg.triangular_solve(
+                factor, solution, left_side=True, lower=True, transpose_a=transpose
+            )
+        return solution[:, 0].astype(float)
+
+    return solve
+
+
+def cholesky_solve(matrix: Array, right: Array) -> Array:
+    return cholesky(matrix)(right)
 
 
 def conjugate_gradients(

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from rfjax.empirical.certificate import Totals
-from rfjax.empirical.devices import per_trial
+from rfjax.empirical.iteration import Rows
 from rfjax.model.kernels import Prox
 from rfjax.numerics.arrays import Array
 
@@ -15,6 +15,9 @@ from rfjax.numerics.arrays import Array
 _ROUNDING = 1e-12
 _LEAST_DAMPING = 1e-12
 _FAR = 100  # an outlier's argument, in typical ones
+
+# The predictions and slopes of a similar fit.
+Guess = tuple[np.ndarray, np.ndarray] | None
 
 
 class Constraint(NamedTuple):
@@ -87,60 +90,58 @@ class Step(NamedTuple):
     penalty: Array
 
 
-class Samples(NamedTuple):
-    """The state of the rows."""
+class Model(NamedTuple):
+    """What the next step minimises, by derivatives in the predictions, and how the last went."""
 
-    prediction: Array
-    # The prox of each row, and the loss's subgradient there: the certificate's dual point.
-    point: Array
     slope: Array
-    totals: Array
-    length: Array  # of the last step
-    # The slope and curvature, in the prediction, of the model that the next step minimises.
-    model: tuple[Array, Array]
+    curvature: Array
+    length: Array
+    failures: Array  # steps in a row that had no length
+
+
+class Search(NamedTuple):
+    """What else is kept from step to step."""
+
     multiplier: Array
     smoothing: Array  # the envelope's step v
-    age: Array  # steps since the multipliers moved
+    age: Array  # steps since the multipliers moved, and −1 before the first
     damping: Array  # a floor under the curvature, which stands in for a missing penalty
 
 
+def no_rows(slope: np.ndarray) -> Rows:
+    """The rows at w = 0, with nothing known but a first `slope`."""
+    nothing = np.zeros(slope.shape)
+    return Rows(nothing, nothing, slope, np.zeros((len(slope), len(Totals._fields))))
+
+
 def begin(
-    task: Task, near: Array, multiplier: Array, smoothing: Array, penalty: Array, direct: bool
-) -> Samples:
-    """Start from w = 0, with the loss expanded round a guess of the predictions and slopes."""
-    zero, nothing = np.zeros(len(near)), np.zeros(np.shape(near))
-    rows = Samples(
-        prediction=near,
-        point=nothing,
-        slope=nothing,
-        totals=np.zeros((len(near), len(Totals._fields))),
-        length=zero,
-        model=(nothing, nothing),
-        multiplier=multiplier,
-        smoothing=smoothing,
-        age=zero - 1,
-        damping=_LEAST_DAMPING * (penalty == 0),
+    task: Task, guess: Guess, smoothing: Array | None, penalty: Array
+) -> tuple[Rows, Model, Search, Step]:
+    """An empty step, on which `advance` expands the loss round a guess and goes back to w = 0."""
+    zero, nothing = np.zeros(len(penalty)), np.zeros(task.scale.shape)
+    near, multiplier = guess or (nothing, nothing)
+    v, damping = zero if smoothing is None else smoothing, _LEAST_DAMPING * (penalty == 0)
+    return (
+        no_rows(nothing)._replace(prediction=near),
+        Model(nothing, nothing, zero, zero - 1),
+        Search(multiplier, v, zero - 1, damping),
+        Step(nothing, np.zeros((len(near), 2))),
     )
-    # An empty step evaluates the loss at the guess, with no second program to compile.
-    rows = advance(task, rows, Step(nothing, np.zeros((len(near), 2))), zero == 0, direct=direct)
-    slope, curvature = map(np.asarray, rows.model)
-    return rows._replace(prediction=nothing, model=(slope - curvature * near, curvature))
 
 
 def _line_search(
-    task: Task, rows: Samples, step: Step, decrement: Array, direct: bool
+    task: Task, start: Array, v: Array, step: Step, decrement: Array, direct: bool
 ) -> tuple[Array, Prox]:
     """A length at which the slope along the step has all but vanished, or 0, with its envelope.
 
     This is Newton's method in a bracket. It compares no values, whose differences rounding hides.
     """
     change, (linear, square) = task.scale * step.prediction, step.penalty
-    start = task.argument(rows.prediction) + rows.smoothing * rows.multiplier
 
     def attempt(state: tuple) -> tuple:
         _, (_, length, low, high, count) = state
         x = start + jnp.where(length > 0, length * change, 0.0)
-        envelope = task.envelope(x, rows.smoothing, direct)
+        envelope = task.envelope(x, v, direct)
         slope = envelope.slope @ change + linear + length * square
         low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)
         newton = length - slope / (envelope.curvature @ change**2 + square)
@@ -156,21 +157,27 @@ def _line_search(
     return last[0], envelope
 
 
-@per_trial
-def advance(task: Task, rows: Samples, step: Step, active: Array, *, direct: bool) -> Samples:
+def advance(
+    task: Task, rows: Rows, model: Model, search: Search, step: Step, active: Array, *, direct: bool
+) -> tuple[Rows, Model, Search]:
     """Move along a Newton step, then move the multipliers if the inner problem is near solved."""
-    return lax.cond(active, lambda: _advance(task, rows, step, direct), lambda: rows)
+    state = rows, model, search
+    return lax.cond(active, lambda: _advance(task, *state, step, direct), lambda: state)
 
 
-def _advance(task: Task, rows: Samples, step: Step, direct: bool) -> Samples:
-    decrement = -(rows.model[0] @ step.prediction + step.penalty[0])
-    length, envelope = _line_search(task, rows, step, decrement, direct)
+def _advance(
+    task: Task, rows: Rows, model: Model, search: Search, step: Step, direct: bool
+) -> tuple[Rows, Model, Search]:
+    multiplier, v, age, first = search.multiplier, search.smoothing, search.age + 1, search.age < 0
+    decrement = -(model.slope @ step.prediction + step.penalty[0])
+    start = task.argument(rows.prediction) + v * multiplier
+    length, envelope = _line_search(task, start, v, step, decrement, direct)
     prediction = rows.prediction + jnp.where(length > 0, length * step.prediction, 0.0)
-    multiplier, v, age, ahead = rows.multiplier, rows.smoothing, rows.age + 1, envelope
+    ahead = envelope
 
     if not direct:
         # What is left of the inner problem should be small beside the multipliers' own error.
-        surprise = task.scale * envelope.slope - rows.model[0] - rows.model[1] * step.prediction
+        surprise = task.scale * envelope.slope - model.slope - model.curvature * step.prediction
         left = jnp.where(length == 1, v * (surprise @ surprise), jnp.inf)
         distance = v * ((envelope.slope - multiplier) @ (envelope.slope - multiplier))
         update = (age > 0) & (jnp.fmin(jnp.abs(decrement), left) <= 0.1 * distance)
@@ -181,14 +188,20 @@ def _advance(task: Task, rows: Samples, step: Step, direct: bool) -> Samples:
         v, age = jnp.where(update, v / shrink, v), jnp.where(update, 0.0, age)
         ahead = task.envelope(task.argument(prediction) + v * multiplier, v, direct)
 
-    factor = jnp.where((length < 0.01) & (rows.age >= 0), 100.0, jnp.where(length > 0.3, 0.01, 1.0))
-    damping = (rows.damping > 0) * jnp.clip(factor * rows.damping, _LEAST_DAMPING, 1.0)
+    factor = jnp.where((length < 0.01) & ~first, 100.0, jnp.where(length > 0.3, 0.01, 1.0))
+    damping = (search.damping > 0) * jnp.clip(factor * search.damping, _LEAST_DAMPING, 1.0)
     curvature = jnp.where((ahead.curvature > 0) & (ahead.curvature < 1e99), ahead.curvature, 0.0)
     typical = (curvature + jnp.abs(ahead.slope) / task.reach) @ jnp.full(
         len(curvature), 1 / len(curvature)
     )
     # With no curvature at all, nothing else would bound the intercept's step.
     floor = typical * jnp.maximum(damping, 1e-6 * (curvature @ curvature == 0))
-    model = task.scale * ahead.slope, task.scale**2 * (curvature + floor)
+    curvature = task.scale**2 * (curvature + floor)
+    slope = task.scale * ahead.slope - first * curvature * prediction
+    prediction = jnp.where(first, 0.0, prediction)
     totals = task.totals(prediction, envelope.point, envelope.slope)
-    return Samples(prediction, *envelope[:2], totals, length, model, multiplier, v, age, damping)
+    return (
+        Rows(prediction, envelope.point, envelope.slope, totals),
+        Model(slope, curvature, length, (model.failures + 1) * (length == 0)),
+        Search(multiplier, v, age, damping),
+    )

@@ -1,0 +1,114 @@
+"""What every iterative method shares: its state, its test for stopping, and its loop."""
+
+from collections.abc import Callable
+from threading import Event
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from rfjax.empirical.certificate import certify
+from rfjax.empirical.devices import check, per_trial
+from rfjax.empirical.forms import Form
+from rfjax.empirical.linear import Method
+from rfjax.numerics.arrays import Array
+
+# Constraints cannot be met once their multipliers are this orthogonal to every column (Farkas).
+_INFEASIBLE = 1e-7
+# A compiled loop comes back to the host, where Ctrl-C acts, after about this many multiplications.
+_BURST = 1e10
+
+
+class Goal(NamedTuple):
+    """Minimise Σ loss + (penalty/2)‖w‖², to a relative gap of `tolerance`."""
+
+    penalty: Array
+    one: Array  # 1 with an intercept, or 0
+    tolerance: Array
+
+
+class Progress(NamedTuple):
+    """Where a method has got to."""
+
+    coefficients: Array
+    objective: Array
+    gap: Array
+    active: Array
+    good: Array  # whether the way of solving linear systems has been good enough
+    steps_left: Array
+
+    @classmethod
+    def at_zero(cls, form: Form, wanted: np.ndarray, steps: int) -> "Progress":
+        stack = len(wanted)
+        coefficients, unknown = np.zeros((stack, form[0].shape[-1] + 1)), np.full(stack, np.inf)
+        return cls(
+            coefficients, unknown, unknown, wanted, np.full(stack, True), np.full(stack, steps)
+        )
+
+
+class Rows(NamedTuple):
+    """The loss has the subgradient `slope` at each row's `point`: the certificate's dual point."""
+
+    prediction: Array
+    point: Array
+    slope: Array
+    totals: Array
+
+
+class State(NamedTuple):
+    progress: Progress
+    rows: Rows
+    own: Any  # what only the method needs
+
+
+def judge(
+    form: Form,
+    goal: Goal,
+    before: Progress,
+    coefficients: Array,
+    rows: Rows,
+    scale: Array,
+    margin: Array = 0.01,
+) -> Progress:
+    """Certify the result of a step, and say whether to go on."""
+    penalty, one, tolerance = goal
+    squared_norm = jnp.abs(form.inner(coefficients, coefficients, rows.prediction))
+    stationarity = form.stationarity(coefficients, scale * rows.slope, penalty)
+    products = [squared_norm, coefficients[-1], *stationarity]
+    objective, gap, quadratic, infeasibility, alignment = certify(
+        rows.totals, products, penalty, one
+    )
+    # Going on past the promised gap, where rounding allows, makes the weights accurate too.
+    accurate = (quadratic <= margin * tolerance) & (gap <= 10 * margin * tolerance)
+    stalled = (jnp.maximum(gap, before.gap) <= tolerance) & (gap > 0.5 * before.gap)
+    infeasible = (infeasibility > tolerance) & (alignment < _INFEASIBLE)
+    active = ~(accurate | stalled | infeasible) & (before.steps_left > 1)
+    return Progress(coefficients, objective, gap, active, before.good, before.steps_left - 1)
+
+
+def in_bursts(step: Callable[..., State]) -> Callable[..., State]:
+    """Compile a loop round `step(form, task, goal, state, method)`, for a stack of trials."""
+
+    def burst(form: Form, task: Any, goal: Goal, state: State, *, method: Method) -> State:
+        rows, columns = form[0].shape
+        last = state.progress.steps_left - int(min(1 + _BURST / (rows * columns**2), 1000))
+        return lax.while_loop(
+            lambda s: s.progress.active & s.progress.good & (s.progress.steps_left > last),
+            lambda s: step(form, task, goal, s, method),
+            state._replace(progress=state.progress._replace(good=True)),
+        )
+
+    burst.__name__ = step.__name__
+    return per_trial(burst)
+
+
+def iterate(advance: Callable[..., State], state: State, method: Method, stop: Event) -> State:
+    """Call `advance(state, method=method)` until every fit of a stack has stopped."""
+    while True:
+        check(stop)
+        state = advance(state, method=method)
+        if not (active := np.asarray(state.progress.active)).any():
+            return state
+        if (active & ~np.asarray(state.progress.good)).any():
+            method = Method(method + 1)
