@@ -164,8 +164,8 @@ class Attempts:
                 yield self.task, partial(minimise, plan=plan, guess=start)
             elif np.all(self.task.kernel.is_wedge()):
                 wedged = self.task._replace(kernel=Wedge.of(self.task.kernel))
-                if isinstance(form, Dual) and self.width > self.rows:
-                    yield wedged, partial(active_set, method=on_curved, guess=start)
+                if isinstance(form, Dual):
+                    yield wedged, partial(active_set, method=on_curved, guess=start, width=self.width)
                 yield wedged, interior_point
             plan = Plan(self._first_smoothing(penalty), on_curved, _MOST_STEPS)
             yield self.task, partial(minimise, plan=plan, guess=start)

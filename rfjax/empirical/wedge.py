@@ -155,7 +155,7 @@ def interior_point(form: Form, task: Task, goal: Goal, wanted: np.ndarray, stop:
 
 @in_bursts
 def _swaps(form: Dual, task: Task, goal: Goal, state: State, method: Method) -> State:
-    (_, low, high, _), (before, rows, (held, wrong)) = task.kernel, state
+    (_, low, high, _), (before, rows, (held, wrong, most)) = task.kernel, state
     curvature = held * _STIFF * goal.penalty / form.energy
     newton = form.newton(task.scale**2 * curvature, goal.penalty, goal.one, method)
     pull = task.scale * (rows.slope + curvature * _distance(task, rows))
@@ -166,10 +166,11 @@ def _swaps(form: Dual, task: Task, goal: Goal, state: State, method: Method) -> 
     progress, rows = _assess(form, task, goal, before, coefficients, slope)
     crossed = _distance(task, rows) * (2 * slope - low - high) < 0
     swapped = (task.scale != 0) & jnp.where(held, needed != slope, crossed)
+    held, count = held ^ swapped, swapped.sum()
     # Nothing guarantees progress, so give up unless fewer rows are wrong than a few steps ago.
-    active = progress.active & (swapped.sum() < wrong[0]) & ~jnp.isnan(progress.gap)
-    own = held ^ swapped, jnp.append(wrong[1:], swapped.sum())
-    return State(progress._replace(active=active), rows, own)
+    hopeful = (count < wrong[0]) & (held.sum() <= most) & ~jnp.isnan(progress.gap)
+    own = held, jnp.append(wrong[1:], count), most
+    return State(progress._replace(active=progress.active & hopeful), rows, own)
 
 
 def active_set(
@@ -180,12 +181,17 @@ def active_set(
     stop: Event,
     method: Method,
     guess: Guess,
+    width: int,
 ) -> State:
     """Hold some rows on the kink, then swap all that prove wrong. It needs independent rows."""
     kink, low, high, _ = task.kernel
-    unmoved = np.where(task.shift + kink > 0, low, high)
-    slope = np.where(task.scale == 0, unmoved, guess[1] if guess else (low + high) / 2)
-    own = (slope > low) & (slope < high), np.full((len(wanted), 3), np.inf)
+    interpolates = width + goal.one >= task.present.sum(1)
+    at_zero = np.where(task.shift + kink > 0, low, high)
+    slope = guess[1] if guess else np.where(interpolates[:, None], (low + high) / 2, at_zero)
+    slope = np.where(task.scale == 0, at_zero, slope)
+    # As the held rows near the number of columns, they come too close to dependent.
+    most = np.where(interpolates, np.inf, 0.9 * width)
+    own = (slope > low) & (slope < high), np.full((len(wanted), 3), np.inf), most
     state = State(Progress.at_zero(form, wanted, _MOST_STEPS), no_rows(task.present * slope), own)
     state = iterate(partial(_swaps, form, task, goal), state, method, stop)
     return _without_ties(form, task, goal, state)
