@@ -10,6 +10,7 @@ from threading import Event
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
@@ -22,8 +23,9 @@ T = TypeVar("T")
 # Below these sizes in bytes, a device takes several trials in one call.
 _CPU_STACK_BYTES = 2**22
 _ACCELERATOR_STACK_BYTES = 2**34
-# Above this size in bytes, one factorisation gains from several threads.
-_THREADED_BYTES = 2**29
+# BLAS uses several threads on a fit above the first size in bytes, and gains above the second.
+_TINY_BYTES, _THREADED_BYTES = 2**19, 2**29
+_ALIGNMENT = 64  # bytes
 # Python's share of a fit, which threads cannot overlap, limits how many are of use.
 _MOST_THREADS = 8
 
@@ -37,9 +39,18 @@ def _sharding(stack: int) -> NamedSharding | None:
     return NamedSharding(Mesh(np.array(devices), ("trials",)), PartitionSpec("trials"))
 
 
-def put(stack: Array) -> jax.Array:
-    """Move a stack to the devices once, for many calls to share."""
-    return jax.device_put(stack, _sharding(len(stack)))
+def put(stack: Array, shape: tuple[int, ...] | None = None) -> Array:
+    """Place a stack once, for many calls to share, with zeros to fill it up to `shape`."""
+    shape, sharding = shape or stack.shape, _sharding(len(stack))
+    if isinstance(stack, jax.Array):
+        stack = jnp.pad(stack, [(0, full - n) for full, n in zip(shape, stack.shape, strict=True)])
+    else:
+        # A CPU reads an aligned array in place. NumPy's fresh memory is also the faster to touch.
+        room = np.zeros(math.prod(shape) + _ALIGNMENT // 8)
+        held = room[-room.ctypes.data % _ALIGNMENT // 8 :][: math.prod(shape)].reshape(shape)
+        held[tuple(map(slice, stack.shape))] = stack
+        stack = held
+    return stack if on_cpu() and sharding is None else jax.device_put(stack, sharding)
 
 
 def per_trial(function: Callable[..., T], reuse: tuple[int, ...] = ()) -> Callable[..., T]:
@@ -127,6 +138,8 @@ def run_jobs(work: Callable[[T, Event], None], jobs: Sequence[T], job_bytes: flo
     Jobs run side by side, since one fit cannot keep several cores busy, nor an accelerator while
     the host draws data.
     """
+    if len(jobs) == 1 and job_bytes <= _TINY_BYTES:
+        return work(jobs[0], Event())
     most = min(cores() if on_cpu() else 2, _MOST_THREADS, _memory() // (2 * job_bytes))
     workers, stop = int(max(1, min(most, len(jobs)))), Event()
     # BLAS threads spin while they wait. With more of them than cores, a fit takes ten times longer.

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from functools import lru_cache
 from operator import itemgetter
 from threading import Event
 from typing import Any
@@ -14,8 +15,10 @@ from rfjax.empirical.attempts import Objective
 from rfjax.empirical.design import Design, padded, working_bytes
 from rfjax.empirical.devices import put, require_memory, run_jobs, stack_size
 from rfjax.empirical.labels import as_data, as_signs
+from rfjax.empirical.paths import positions
 from rfjax.empirical.solver import solve
 from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, common_shape
+from rfjax.model.kernels import Kernel
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import is_traced
@@ -87,7 +90,7 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     if is_traced((X, y, ridge)):
         raise TypeError("fit cannot run under jit, grad or vmap; give X, y and ridge batch axes")
     task = as_name("task", task, TASKS)
-    kernel = as_loss(loss, task).kernel(task)
+    losses, kernel = (_named_kernels if isinstance(loss, str) else _kernels)(loss, task)
     ridge = as_numbers("ridge", ridge, NON_NEGATIVE)
     fit_intercept = as_flag("fit_intercept", fit_intercept)
     if len(size := getattr(X, "shape", ())) >= 2:  # before any copy is made
@@ -106,13 +109,12 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
             f"y must have one label for each of the {rows} rows of X, got shape {y.shape}"
         )
 
-    batches = {"X": X.shape[:-2], "y": y.shape[:-1], "ridge": ridge.shape, "loss": kernel.shape}
+    batches = {"X": X.shape[:-2], "y": y.shape[:-1], "ridge": ridge.shape, "loss": losses}
     shape = common_shape(list(batches.items()))
     if not (count := math.prod(shape)):
         return Fit(np.empty((*shape, width)), *np.empty((3, *shape)), np.empty(shape, np.int32))  # type: ignore[call-arg]
-    matrix, target, penalty, parameters = (_positions(batch, shape) for batch in batches.values())
+    matrix, target, penalty, parameters = (positions(batch, shape) for batch in batches.values())
     X, y, ridge = X.reshape(-1, rows, width), y.reshape(-1, rows), ridge.ravel()[penalty]
-    kernel = jax.tree.map(np.asarray, kernel.ravel())
     weights, (intercept, mean_loss, gap) = np.empty((count, width)), np.empty((3, count))
     status = np.empty(count, np.int32)
 
@@ -120,16 +122,13 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     fits = np.lexsort((-ridge, parameters, target, matrix)).reshape(len(X), -1)
     paths = math.prod(np.broadcast_shapes(batches["X"], batches["y"], batches["loss"])) // len(X)
     held = padded(rows), padded(width)
-    margins = [(0, 0), (0, held[0] - rows), (0, held[1] - width)]
     stack = stack_size(len(fits), working_bytes(*held))
 
     def work(first: int, stop: Event) -> None:
         chosen = np.minimum(first + np.arange(stack), len(fits) - 1)
-        matrices = X[first : first + stack]
-        if matrices.shape != (stack, *held):
-            matrices = X.__array_namespace__().pad(X[chosen], margins)
-        design = Design(put(matrices), rows, [width], fit_intercept)
-        for path in np.split(fits[chosen].T, paths):
+        matrices = X[first : first + stack] if first + stack <= len(X) else X[chosen]
+        design = Design(put(matrices, (stack, *held)), rows, [width], fit_intercept)
+        for path in fits[chosen].T.reshape(paths, -1, stack):
             own = jax.tree.map(itemgetter(parameters[path[0]]), kernel)
             objective = Objective(own, y[target[path[0]]], task == "classification", width)
             solutions = solve(design, objective, ridge[path], None, stop)
@@ -144,9 +143,14 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     return Fit(weights.reshape(*shape, width), *values, classes)  # type: ignore[call-arg]
 
 
-def _positions(batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """For each fit, the flat index of its item in an argument whose leading axes are `batch`."""
-    return (np.arange(math.prod(batch)).reshape(batch) + np.zeros(shape, int)).ravel()
+def _kernels(loss: Any, task: str) -> tuple[tuple[int, ...], Kernel]:
+    """The shape of a batch of losses, and their kernels along one axis."""
+    kernel = as_loss(loss, task).kernel(task)
+    return kernel.shape, jax.tree.map(np.asarray, kernel.ravel())
+
+
+# Making a kernel takes as long as a small fit.
+_named_kernels = lru_cache(_kernels)
 
 
 def _warn_of_failures(status: np.ndarray) -> None:

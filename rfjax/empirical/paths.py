@@ -1,5 +1,6 @@
 """Sort a batch's points by the work that they share, and solve them in that order."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
@@ -49,7 +50,7 @@ class Fits(NamedTuple):
 
 def positions(batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
     """For each point of `shape`, the flat index of its item in a `batch` that broadcasts to it."""
-    return (np.arange(np.prod(batch, dtype=int)).reshape(batch) + np.zeros(shape, int)).ravel()
+    return (np.arange(math.prod(batch)).reshape(batch) + np.zeros(shape, int)).ravel()
 
 
 def families(problem: Problem, source: Source) -> list[list[Path]]:

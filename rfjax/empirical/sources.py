@@ -13,10 +13,11 @@ from rfjax.model.activations import evaluate
 from rfjax.model.features import FeatureMap
 from rfjax.model.problem import Problem
 from rfjax.model.teachers import Teacher
-from rfjax.numerics.arrays import Array, power_of_two
+from rfjax.numerics.arrays import Array
 
 _TEST_BLOCK = 500
 _NOISE_BLOCK = 64
+_POINT_BLOCK = 32
 
 
 class Test(NamedTuple):
@@ -159,18 +160,26 @@ def _test_sums(
     rows: _Inputs,
     counted: Array,
     teachers: Teacher,
-    weights: Array,
+    weights: list[Array],
     intercepts: Array,
 ) -> Array:
-    """For each point, the sums of its error and of the products of 1, s and its prediction."""
-    field = _field(feature_map, rows)
+    """For each point, the sums of its error and of the products of 1, s and its prediction.
 
-    def sums(teacher: Teacher, linear: Array, intercept: Array) -> Array:
-        labels, prediction = teacher.labels(field, rows.uniform, rows.normal)[0], linear + intercept
-        error = teacher.error(labels, teacher.read(prediction))
-        return jnp.stack([error, field, linear, field**2, field * linear, linear**2]) @ counted
+    `weights` come in blocks of columns, each without the leading points that are too narrow for it.
+    """
+    field, linear, left = _field(feature_map, rows), jnp.zeros((len(intercepts), len(counted))), 0
+    for block in weights:
+        mixing = feature_map.mixing[left : (left := left + block.shape[1])]
+        part = block @ _apply(feature_map._replace(mixing=mixing), rows.inputs).T
+        linear += jnp.pad(part, [(len(linear) - len(block), 0), (0, 0)])
 
-    return jax.vmap(sums)(teachers, weights @ _apply(feature_map, rows.inputs).T, intercepts)
+    def error(teacher: Teacher, prediction: Array) -> Array:
+        labels = teacher.labels(field, rows.uniform, rows.normal)[0]
+        return teacher.error(labels, teacher.read(prediction))
+
+    errors = jax.vmap(error)(teachers, linear + intercepts[:, None])
+    terms = errors, field, linear, field**2, field * linear, linear**2
+    return jnp.stack(jnp.broadcast_arrays(*(term @ counted for term in terms)))
 
 
 class _SyntheticDraw:
@@ -217,7 +226,7 @@ class _SyntheticDraw:
         ]
 
     def test(self, points: Sequence[Problem], weights: np.ndarray, intercepts: np.ndarray) -> Test:
-        count = power_of_two(len(points), 16)
+        count = _POINT_BLOCK * math.ceil(len(points) / _POINT_BLOCK)
         teachers = [point.teacher for point in points] + [points[0].teacher] * (count - len(points))
         teachers = repeat(jax.tree.map(lambda *leaves: np.array(leaves), *teachers), len(weights))
         weights, intercepts = _pad(weights, count), _pad(intercepts, count)
@@ -232,13 +241,21 @@ class _SyntheticDraw:
         """Measure on fresh inputs, through the real activation."""
         samples, streams = self.source.test_samples, [self._streams(3, part) for part in range(4)]
         block, sums = min(samples, _TEST_BLOCK), np.zeros(())
+        blocks = _staircase(weights)
         for first in range(0, samples, block):
             counted = repeat(1.0 * (first + np.arange(block) < samples), len(weights))
             rows = self._inputs(streams, block)
             sums = sums + np.asarray(
-                _test_sums(self.map, rows, counted, teachers, weights, intercepts)
+                _test_sums(self.map, rows, counted, teachers, blocks, intercepts)
             )
-        return Test.from_means(np.moveaxis(sums, -1, 0) / samples, intercepts)
+        return Test.from_means(np.moveaxis(sums, 1, 0) / samples, intercepts)
+
+
+def _staircase(weights: np.ndarray) -> list[Array]:
+    """Blocks of columns. The points come narrowest first, so later blocks start with zeros."""
+    step = max(weights.shape[1] // 8, _POINT_BLOCK)
+    blocks = np.array_split(weights, 4 if weights.shape[1] > 4 * _POINT_BLOCK else 1, 2)
+    return [put(block[:, block.any((0, 2)).argmax() // step * step :]) for block in blocks]
 
 
 def _normal(streams: list[np.random.Generator], *shape: int) -> np.ndarray:

@@ -21,17 +21,17 @@ from jax import lax
 from rfjax.empirical.attempts import Attempts, Solution
 from rfjax.empirical.devices import check, per_trial
 from rfjax.empirical.lanczos import damped_products
-from rfjax.empirical.quadratic import LeastSquares, least_squares
-from rfjax.empirical.steps import Task
+from rfjax.empirical.linear import single
+from rfjax.empirical.quadratic import Assessment, LeastSquares, keep_certified
 from rfjax.numerics.arrays import Array
 
 _BLOCK = 320
-# A CPU multiplies this many vectors by a matrix in the time that it takes to read the matrix.
-_WIDTHS_TOGETHER = 4
+# A CPU multiplies about this many vectors by a matrix in the time that it takes to read the matrix.
+_WIDTHS_TOGETHER = 5
 # Lanczos's method takes some 9·range^¼ steps for penalties whose ends differ by this factor.
 _WIDEST_RANGE, _MOST_STEPS = 3e5, 256
-# Relative residuals: the one sought, and the most that rounding may leave in accurate weights.
-_GOAL, _ACCURATE = 1e-8, 1e-7
+# The most relative residual that rounding may leave, if the weights are to be accurate.
+_ACCURATE = 1e-7
 # Rounding leaves more than that where the penalty is below this share of ‖X‖².
 _LEAST_PENALTY = 1e-10
 
@@ -44,32 +44,42 @@ class _Correction(NamedTuple):
     index: Array
 
 
-def _block(features: Array, root: Array, start: Array) -> tuple[Array, Array]:
-    """The weighted columns from `start` on, with zeros before them if too few are left."""
+def _block(features: Array, rows: int, start: Array) -> tuple[Array, Array]:
+    """The columns from `start` on, and their indices. Earlier ones fill up the last block."""
     size = min(_BLOCK, features.shape[1])
-    index = jnp.minimum(start, features.shape[1] - size) + jnp.arange(size)
-    columns = lax.dynamic_slice(features, (0, index[0]), (len(root), size))
-    return jnp.where(index >= start, root[:, None] * columns, 0.0), index
+    first = jnp.minimum(start, features.shape[1] - size)
+    return lax.dynamic_slice(features, (0, first), (rows, size)), first + jnp.arange(size)
 
 
 @per_trial
-def _no_columns(free: Array, pole: Array) -> Array:
-    """An intercept is a column without a penalty, which leaves nothing in its direction."""
-    return (jnp.eye(len(free)) - jnp.outer(free, free)) / pole
+def _no_columns(pole: Array, *, rows: int) -> Array:
+    return jnp.eye(rows) / pole
+
+
+def _times(rows: Array, inverse: Array, index: Array) -> Array:
+    """rows·M, at the block of columns `index`. Before the first block, M is diagonal."""
+    return lax.cond(index[0] > 0, lambda: rows @ inverse, lambda: rows * inverse[0, 0])
 
 
 @per_trial
-def _correction(features: Array, root: Array, inverse: Array, start: Array) -> _Correction:
-    columns, index = _block(features, root, start)
-    image = lax.optimization_barrier(columns.T) @ inverse
-    factor = lax.linalg.cholesky((jnp.eye(len(index)) + image @ columns).T, symmetrize_input=False)
+def _correction(features: Array, system: LeastSquares, inverse: Array, start: Array) -> _Correction:
+    columns, index = _block(features, len(system.root), start)
+    columns = system.without_free(system.root * columns.T * (index >= start)[:, None])
+    image = _times(columns, inverse, index)
+    factor = lax.linalg.cholesky(
+        (jnp.eye(len(index)) + image @ columns.T).T, symmetrize_input=False
+    )
     transposed = lax.linalg.triangular_solve(factor, image, left_side=True, lower=True)
     return _Correction(transposed.T, transposed, index)
 
 
-@partial(per_trial, reuse=(0,))
+@per_trial
 def _absorb(inverse: Array, correction: _Correction) -> Array:
-    return inverse - correction.matrix @ correction.transposed
+    """M − ZZᵀ, of which one quarter mirrors another."""
+    half, (matrix, transposed, _) = len(inverse) // 2, correction
+    top = inverse[:half] - matrix[:half] @ transposed
+    corner = inverse[half:, half:] - matrix[half:] @ transposed[:, half:]
+    return jnp.block([[top], [top[:, half:].T, corner]])
 
 
 @per_trial
@@ -85,44 +95,39 @@ def _duals(
     """a for each of the `widths`, which end in one block, and each penalty in its row."""
     used = correction.index < widths[:, None]
 
-    def times(vectors: Array) -> Array:
-        return vectors @ inverse - (used * (vectors @ correction.matrix)) @ correction.transposed
+    def product(inverse: Array, matrix: Array, transposed: Array, vectors: Array) -> Array:
+        vectors = vectors.astype(inverse.dtype)
+        return (
+            _times(vectors, inverse, correction.index) - (used * (vectors @ matrix)) @ transposed
+        ).astype(float)
 
-    duals = damped_products(times, system.without_free(system.target), shifts, _GOAL, steps)
+    parts = inverse, correction.matrix, correction.transposed
+    times, roughly = partial(product, *parts), partial(product, *map(single, parts))
+    duals = damped_products(times, roughly, system.without_free(system.target), shifts, steps)
     return system.without_free(duals)
 
 
 @per_trial
 def _assess(
-    features: Array, task: Task, system: LeastSquares, widths: Array, penalties: Array, duals: Array
-) -> tuple[Array, ...]:
-    """The weights, intercepts, predictions, slopes, losses, gaps and relative residuals.
-
-    At the dual point −penalty·a, the duality gap is half the squared residual of a's system.
-    """
-    (root, target, _), batch = system, penalties.shape
-    widths, penalties = jnp.repeat(widths, batch[1])[:, None], penalties.ravel()
+    features: Array, system: LeastSquares, widths: Array, penalties: Array, duals: Array
+) -> Assessment:
+    """At the dual point −penalty·a, the duality gap is half the squared residual of a's system."""
+    widths, root = jnp.repeat(widths, penalties.shape[1])[:, None], system.root
     duals = duals.reshape(len(widths), -1)
 
     def add(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         weights, linear = state
-        columns, index = _block(features, jnp.ones(len(root)), count * _BLOCK)
-        part = jnp.where(index < widths, (root * duals) @ columns, 0.0)
+        columns, index = _block(features, len(root), count * _BLOCK)
+        part = (root * duals) @ columns * ((index >= count * _BLOCK) & (index < widths))
         before = lax.dynamic_slice_in_dim(weights, index[0], len(index), 1)
         weights = lax.dynamic_update_slice_in_dim(weights, before + part, index[0], 1)
         return weights, linear + part @ columns.T
 
     nothing = jnp.zeros((len(duals), features.shape[1])), jnp.zeros_like(duals)
     weights, linear = lax.fori_loop(0, (widths.max() - 1) // _BLOCK + 1, add, nothing)
-    intercept = system.intercept(linear)
-    prediction = linear + intercept[:, None]
-    loss = jnp.where(task.present, task.kernel.value(task.argument(prediction)), 0.0).sum(1)
-    residual = jnp.linalg.norm(target - root * prediction - penalties[:, None] * duals, axis=1)
-    gap = residual**2 / jnp.abs(2 * loss + penalties * jnp.vecdot(weights, weights))
-    size = jnp.linalg.norm(system.without_free(target))
-    slope = -penalties[:, None] * duals * root / jnp.where(root > 0, task.scale, 1.0)
-    values = weights, intercept, prediction, slope, loss, gap, residual / size
-    return tuple(x.reshape(*batch, *x.shape[1:]) for x in values)
+    *fit, misfit = system.complete(linear)
+    residual = misfit - penalties.reshape(-1, 1) * duals
+    return Assessment._make([weights, *fit, misfit, jnp.vecdot(residual, residual) / 2])
 
 
 def sweep(
@@ -139,9 +144,9 @@ def sweep(
         # Both costs are in Cholesky factorisations of XXᵀ.
         apart = (np.minimum(shares, 1) ** 2).sum() * min(len(band), 5)
         if apart > (4 if len(band) == 1 else 9) * shares[-1]:
-            for row, (good, solved) in enumerate(_sweep(attempts, widths, penalties[:, band])):
-                if good.any():
-                    yield row, band[good], solved
+            for row, solved in enumerate(_sweep(attempts, widths, penalties[:, band])):
+                if (good := np.flatnonzero(~solved.unsolved.any(1))).size:
+                    yield row, band[good], Solution(*(x[good] for x in solved))
 
 
 def _bands(penalties: np.ndarray, least: float) -> list[np.ndarray]:
@@ -154,35 +159,34 @@ def _bands(penalties: np.ndarray, least: float) -> list[np.ndarray]:
     return [usable[band == own] for own in np.unique(band)]
 
 
-def _sweep(
-    attempts: Attempts, widths: np.ndarray, penalties: np.ndarray
-) -> Iterator[tuple[np.ndarray, Solution]]:
-    features, each = attempts.design.features, attempts.design.each
-    system = least_squares(attempts.task, each(1.0 * attempts.design.fit_intercept))
+def _sweep(attempts: Attempts, widths: np.ndarray, penalties: np.ndarray) -> Iterator[Solution]:
+    """The solutions at each width in turn."""
+    features, each, ridges = attempts.design.features, attempts.design.each, penalties.shape[1]
+    system, blank = LeastSquares.of(attempts), attempts.blank()
+    energy = np.vecdot(system.target, system.target) - np.vecdot(system.target, system.free) ** 2
     pole = penalties.min() * math.sqrt(penalties.max() / penalties.min())
     steps = _MOST_STEPS if np.ptp(penalties) else 1
-    inverse = _no_columns(system.free, each(pole))
+    # Groups of one size compile once, and should split the fullest block evenly.
+    most = np.bincount((widths - 1) // _BLOCK).max()
+    together = math.ceil(most / math.ceil(most / _WIDTHS_TOGETHER))
+
+    inverse = _no_columns(each(pole), rows=system.root.shape[1])
     for start in range(0, widths[-1], _BLOCK):
         check(attempts.stop)
-        correction = _correction(features, system.root, inverse, each(start))
+        correction = _correction(features, system, inverse, each(start))
         within = np.flatnonzero((start < widths) & (widths <= start + _BLOCK))
-        for first in range(0, len(within), _WIDTHS_TOGETHER):
+        for first in range(0, len(within), together):
             check(attempts.stop)
-            some = within[first : first + _WIDTHS_TOGETHER]
-            held = np.resize(some, _WIDTHS_TOGETHER)
-            ends, own = each(widths[held]), each(penalties[held])
+            some = within[first : first + together]
+            ends, own = (each(x[np.resize(some, together)]) for x in (widths, penalties))
             duals = _duals(inverse, correction, system, ends, own - pole, steps=steps)
-            assessed = _assess(features, attempts.task, system, ends, own, duals)
-            values = [np.moveaxis(np.asarray(x), 0, 2) for x in assessed]
-            yield from (_keep(attempts, *(x[i] for x in values)) for i in range(len(some)))
+            assessed = _assess(features, system, ends, own, duals)
+            *found, gap = (np.asarray(x).swapaxes(0, 1) for x in assessed)
+            found.append(np.where(2 * gap <= _ACCURATE**2 * energy, gap, np.inf))
+            for i, row in enumerate(penalties[some]):
+                solution = Solution(*(np.repeat(x[None], ridges, 0) for x in blank))
+                part = [x[i * ridges : (i + 1) * ridges] for x in found]
+                keep_certified(attempts, solution, row[:, None], part)
+                yield solution
         if start + _BLOCK < widths[-1]:
             inverse = _absorb(inverse, correction)
-
-
-def _keep(attempts: Attempts, *values: np.ndarray) -> tuple[Array, Solution]:
-    """Which of a width's ridges are solved in every trial, and their solutions."""
-    *fit, gap, residual = values
-    good = ((gap <= attempts.tolerance) & (residual <= _ACCURATE)).all(1)
-    solution = Solution(*(np.repeat(x[None], good.sum(), 0) for x in attempts.blank()))
-    attempts.record(solution, solution.unsolved, *(x[good] for x in (*fit, gap)))
-    return good, solution

@@ -63,6 +63,10 @@ class Kernel(Part):
         """Whether the loss is one parabola."""
         return np.False_
 
+    def parabola(self) -> tuple[Array, Array, Array]:
+        """The minimiser, the least value and the curvature of a loss that `is_quadratic`."""
+        raise NotImplementedError
+
     def is_wedge(self) -> Array:
         """Whether the loss is two straight lines, which meet at its only kink."""
         return np.False_
@@ -154,6 +158,11 @@ class Polyline(Kernel):
         xp, curvature = namespace(self), self.tails[..., :1]
         straight = xp.diff(self.slopes) == curvature * xp.diff(self.points)
         return straight.all(-1) & (self.tails == curvature).all(-1) & (curvature[..., 0] > 0)
+
+    def parabola(self) -> tuple[Array, Array, Array]:
+        slope, curvature = self.slopes[..., 0], self.tails[..., 0]
+        run = slope / curvature
+        return self.points[..., 0] - run, self.level - slope * run / 2, curvature
 
     def is_wedge(self) -> Array:
         one_point = self.points[..., 0] == self.points[..., -1]
