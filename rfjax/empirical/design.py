@@ -19,9 +19,12 @@ _SMALL = 256
 _PANELS = 4
 
 
-def padded(size: int) -> int:
-    """The size at which to hold a side of a matrix."""
-    return size if size > _SMALL else power_of_two(size, 32)
+def padded(rows: int, width: int) -> tuple[int, int]:
+    """The shape in which to hold a matrix. A long side makes padding the other cost more."""
+    if max(rows, width) <= _SMALL:
+        return power_of_two(rows, 32), power_of_two(width, 32)
+    rows, width = (n if n > _SMALL else 32 * math.ceil(n / 32) for n in (rows, width))
+    return rows, width
 
 
 def working_bytes(rows: int, width: int) -> float:

@@ -121,7 +121,7 @@ def fit(X: Any, y: Any, loss: Any, ridge: Any, task: str, fit_intercept: bool = 
     # A row of `fits` shares a matrix. Within it, a path shares all but its falling ridges.
     fits = np.lexsort((-ridge, parameters, target, matrix)).reshape(len(X), -1)
     paths = math.prod(np.broadcast_shapes(batches["X"], batches["y"], batches["loss"])) // len(X)
-    held = padded(rows), padded(width)
+    held = padded(rows, width)
     stack = stack_size(len(fits), working_bytes(*held))
 
     def work(first: int, stop: Event) -> None:

@@ -116,7 +116,7 @@ def _run(source: Source, families: list[list[Path]], trials: range, values: np.n
     """Fill `values[trial, point, field]` for this host's trials."""
     paths = [path for family in families for path in family]
     rows, width = max(p.rows for p in paths), max(p.width for p in paths)
-    largest = padded(rows), padded(width)
+    largest = padded(rows, width)
     trial_bytes = working_bytes(*largest) + source.extra_bytes(largest)
     what = f"one fit of {rows:,.12g} samples and {width:,.12g} features"
     require_memory(trial_bytes, what, "Use a smaller dim.")
