@@ -6,13 +6,21 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from sklearn.linear_model import Ridge
 
 import rfjax as rf
+from benchmarks.figures import Figure
+from benchmarks.peers import scipy_ridge
 from rfjax.empirical import newton
+from rfjax.empirical.attempts import Attempts, Objective
+from rfjax.empirical.design import Design
+from rfjax.empirical.devices import repeat
+from rfjax.empirical.sweep import sweep
 
 DIM = 128
 SMALL = rf.Problem(rf.Regression(noise=0.3), rf.RandomFeatures("relu", 2.0), "squared", 2.0, 0.1)
@@ -104,6 +112,45 @@ def test_a_point_does_not_depend_on_the_rest_of_the_batch(formulation):
     assert len(np.unique(runs.test_error)) == runs.test_error.size
     other = rf.simulate(grid[0, 0, 0], DIM, 2, seed=4, formulation=formulation)
     assert not np.isin(other.test_error, runs.test_error).any()
+
+
+WIDTHS, RIDGES = np.arange(23, 700, 24), np.geomspace(1e3, 1e-5, 8)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_sweep_solves_every_width_and_ridge_as_scikit_learn_does(intercept):
+    """The widths span three blocks, the ridges two poles, and the labels weight their rows."""
+    random = np.random.default_rng(0)
+    X = np.maximum(random.standard_normal((300, 40)) @ random.normal(0, 0.15, (40, 695)), 0)
+    y = np.sign(X[:, 0] - 0.2) * random.uniform(0.5, 2, 300)
+    design = Design(X[None], 300, WIDTHS, intercept)
+    kernel = repeat(rf.losses.Squared().kernel("classification"), 1)
+    attempts = Attempts(design, Objective(kernel, y[None], True, 695), threading.Event())
+    solved = 0
+    for row, columns, ours in sweep(attempts, WIDTHS, np.tile(RIDGES, (len(WIDTHS), 1))):
+        solved += len(columns)
+        if row % 4 == 0:
+            theirs = Ridge(300 * RIDGES[columns], fit_intercept=intercept, solver="svd")
+            theirs.fit(X[:, : WIDTHS[row]], np.tile(1 / y[:, None], len(columns)), y**2)
+            errors = ours.weights[:, 0] - np.pad(theirs.coef_, [(0, 0), (0, 695 - WIDTHS[row])])
+            assert np.all(
+                np.linalg.norm(errors, axis=1) < 1e-7 * np.linalg.norm(theirs.coef_, axis=1)
+            )
+            np.testing.assert_allclose(ours.intercept[:, 0], theirs.intercept_, atol=1e-7)
+    assert solved == len(WIDTHS) * len(RIDGES)
+
+
+def test_a_grid_of_widths_and_ridges_matches_plain_numpy():
+    """The ridges are out of order, and the least is too small for a sweep."""
+    ridges = np.array([*RIDGES[::2], 1e-9, *RIDGES[1::2]])
+    figure = Figure("", "squared", "relu", 100, 3, WIDTHS, ridges, "", 0, noise=0.3)
+    solvers = [partial(scipy_ridge, spectral=False)] * len(WIDTHS)
+    runs, (objective, test_error) = (
+        rf.simulate(figure.problem(), 100, 1),
+        figure.peer_trial(solvers, 0),
+    )
+    np.testing.assert_allclose(runs.objective.ravel(), objective, rtol=1e-8)
+    np.testing.assert_allclose(runs.test_error.ravel(), test_error, rtol=1e-6)
 
 
 def test_new_widths_and_values_compile_nothing():

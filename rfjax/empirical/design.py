@@ -1,5 +1,6 @@
 """A stack of feature matrices, whose leading rows and columns serve many fits."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -149,10 +150,9 @@ class Design:
             self.features, mean = _centre(features, self.each(rows))
             self.mean = np.asarray(mean)
         # Blocks of one size, the usual step between widths, make one program serve them all.
-        steps = np.diff(sorted({0, *widths}))
+        steps = sorted(b - a for a, b in itertools.pairwise(sorted({0, *widths})))
         self.one_width = len(steps) == 1
-        block = 32 * math.ceil(np.sort(steps)[len(steps) * 3 // 4] / 32)
-        self._block = min(block, self.columns)
+        self._block = min(32 * math.ceil(steps[len(steps) * 3 // 4] / 32), self.columns)
         self._kept: dict[str, tuple[tuple[int, int], Any]] = {}
 
     def each(self, value: Array) -> np.ndarray:

@@ -154,7 +154,7 @@ _named_kernels = lru_cache(_kernels)
 
 
 def _warn_of_failures(status: np.ndarray) -> None:
-    if (failed := status == Status.NOT_CONVERGED).any():
+    if (failed := status == Status.NOT_CONVERGED.value).any():
         first = tuple(int(i) for i in np.argwhere(failed)[0])
         warnings.warn(
             f"{failed.sum()} of {failed.size} fits did not reach their certificate, and are NaN."

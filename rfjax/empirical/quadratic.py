@@ -1,6 +1,5 @@
 """A quadratic loss: one Newton step from 0, for a whole path of ridges at once."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -34,16 +33,6 @@ def shifted_solves(matrix: Array, right: Array, shifts: Array) -> Array:
     return rotate(solved[..., 0].T, transpose=False).T
 
 
-class Assessment(NamedTuple):
-    """Fits, one a row, as measured on the features themselves."""
-
-    weights: Array
-    intercept: Array
-    prediction: Array
-    misfit: Array
-    gap: Array  # not yet relative
-
-
 class LeastSquares(NamedTuple):
     """The loss as ‖target − root·prediction‖²/2. An intercept fits the direction `free`."""
 
@@ -70,6 +59,11 @@ class LeastSquares(NamedTuple):
         return intercept, prediction, self.target - self.root * prediction
 
 
+def pack(gap: Array, weights: Array, intercept: Array, prediction: Array, misfit: Array) -> Array:
+    """One row a fit, for `keep_certified`. Each further array would slow a small fit by 5%."""
+    return jnp.column_stack([gap, intercept, prediction, misfit, weights])
+
+
 def _times(rows: Array, matrix: Array) -> Array:
     """rows·matrix. XLA would copy a transposed matrix to multiply it by a stack of one row."""
     return (matrix.T @ rows[0])[None] if len(rows) == 1 else rows @ matrix
@@ -82,21 +76,23 @@ def _pull(slopes: Array, features: Array) -> Array:
 
 def _assess(
     features: Array, width: Array, system: LeastSquares, penalties: Array, weights: Array
-) -> Assessment:
+) -> Array:
     """At the dual point −misfit, only the gradient's term is left of the duality gap."""
     used = jnp.arange(features.shape[1]) < width
     weights = jnp.where(used, weights, 0.0)
-    *fit, misfit = system.complete(_times(weights, features.T)[:, : len(system.root)])
+    intercept, prediction, misfit = system.complete(
+        _times(weights, features.T)[:, : len(system.root)]
+    )
     pulls = _pull(system.root * system.without_free(misfit), features)
     gradient = jnp.where(used, penalties[:, None] * weights - pulls, 0.0)
     gap = jnp.vecdot(gradient, gradient) / penalties + (misfit @ system.free) ** 2
-    return Assessment._make([weights, *fit, misfit, gap / 2])
+    return pack(gap / 2, weights, intercept, prediction, misfit)
 
 
 @per_trial
 def _primal(
     features: Array, width: Array, system: LeastSquares, penalties: Array, *, columns: int
-) -> Assessment:
+) -> Array:
     root, target, free = system
     seen, used = features[: len(root), :columns], jnp.arange(columns) < width
     bordered = weighted_gram(seen, root, jnp.ones(()))
@@ -111,7 +107,7 @@ def _primal(
 @per_trial
 def _dual(
     features: Array, width: Array, system: LeastSquares, penalties: Array, gram: Array
-) -> Assessment:
+) -> Array:
     root, target, free = system
     image = root * (gram @ (root * free))
     image -= free * (free @ image) / 2
@@ -122,15 +118,29 @@ def _dual(
 
 @np.errstate(all="ignore")
 def keep_certified(
-    attempts: Attempts, solution: Solution, penalty: np.ndarray, found: Sequence[np.ndarray]
+    attempts: Attempts,
+    solution: Solution,
+    penalty: np.ndarray,
+    packed: np.ndarray,
+    most: Array = np.inf,
 ) -> None:
-    """Store the fits of an `Assessment` that are good enough. Its axes end with the trials'."""
-    weights, intercept, prediction, misfit, gap = found
+    """Store the `packed` fits that have their certificate, and an absolute gap of at `most`."""
+    rows, gap, intercept, rest = (
+        solution.slope.shape[-1],
+        packed[..., 0],
+        packed[..., 1],
+        packed[..., 2:],
+    )
+    prediction, misfit, weights = (
+        rest[..., :rows],
+        rest[..., rows : 2 * rows],
+        rest[..., 2 * rows :],
+    )
     _, least, curvature = attempts.task.kernel.parabola()
     loss = np.vecdot(misfit, misfit) / 2 + attempts.rows * least
-    gap = gap / (np.abs(loss + penalty * np.vecdot(weights, weights) / 2) + 1e-300)
-    values = weights, intercept, prediction, -np.sqrt(curvature)[:, None] * misfit, loss, gap
-    attempts.record(solution, gap <= attempts.tolerance, *values)
+    relative = gap / (np.abs(loss + penalty * np.vecdot(weights, weights) / 2) + 1e-300)
+    values = weights, intercept, prediction, -np.sqrt(curvature)[:, None] * misfit, loss, relative
+    attempts.record(solution, (relative <= attempts.tolerance) & (gap <= most), *values)
 
 
 def solve_quadratic(attempts: Attempts, solutions: list[Solution], penalties: np.ndarray) -> None:
@@ -146,6 +156,5 @@ def solve_quadratic(attempts: Attempts, solutions: list[Solution], penalties: np
             found = _primal(*problem, penalties[path].T, columns=columns)
         else:
             found = _dual(*problem, penalties[path].T, design.grams(rows, width)[0])
-        values = [np.asarray(x) for x in found]
-        for j, i in enumerate(path):
-            keep_certified(attempts, solutions[i], penalties[i], [x[:, j] for x in values])
+        for i, packed in zip(path, np.asarray(found).swapaxes(0, 1), strict=True):
+            keep_certified(attempts, solutions[i], penalties[i], packed)

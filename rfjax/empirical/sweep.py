@@ -22,7 +22,7 @@ from rfjax.empirical.attempts import Attempts, Solution
 from rfjax.empirical.devices import check, per_trial
 from rfjax.empirical.lanczos import damped_products
 from rfjax.empirical.linear import single
-from rfjax.empirical.quadratic import Assessment, LeastSquares, keep_certified
+from rfjax.empirical.quadratic import LeastSquares, keep_certified, pack
 from rfjax.numerics.arrays import Array
 
 _BLOCK = 320
@@ -110,7 +110,7 @@ def _duals(
 @per_trial
 def _assess(
     features: Array, system: LeastSquares, widths: Array, penalties: Array, duals: Array
-) -> Assessment:
+) -> Array:
     """At the dual point −penalty·a, the duality gap is half the squared residual of a's system."""
     widths, root = jnp.repeat(widths, penalties.shape[1])[:, None], system.root
     duals = duals.reshape(len(widths), -1)
@@ -125,9 +125,9 @@ def _assess(
 
     nothing = jnp.zeros((len(duals), features.shape[1])), jnp.zeros_like(duals)
     weights, linear = lax.fori_loop(0, (widths.max() - 1) // _BLOCK + 1, add, nothing)
-    *fit, misfit = system.complete(linear)
+    intercept, prediction, misfit = system.complete(linear)
     residual = misfit - penalties.reshape(-1, 1) * duals
-    return Assessment._make([weights, *fit, misfit, jnp.vecdot(residual, residual) / 2])
+    return pack(jnp.vecdot(residual, residual) / 2, weights, intercept, prediction, misfit)
 
 
 def sweep(
@@ -161,7 +161,7 @@ def _bands(penalties: np.ndarray, least: float) -> list[np.ndarray]:
 
 def _sweep(attempts: Attempts, widths: np.ndarray, penalties: np.ndarray) -> Iterator[Solution]:
     """The solutions at each width in turn."""
-    features, each, ridges = attempts.design.features, attempts.design.each, penalties.shape[1]
+    features, each = attempts.design.features, attempts.design.each
     system, blank = LeastSquares.of(attempts), attempts.blank()
     energy = np.vecdot(system.target, system.target) - np.vecdot(system.target, system.free) ** 2
     pole = penalties.min() * math.sqrt(penalties.max() / penalties.min())
@@ -180,13 +180,10 @@ def _sweep(attempts: Attempts, widths: np.ndarray, penalties: np.ndarray) -> Ite
             some = within[first : first + together]
             ends, own = (each(x[np.resize(some, together)]) for x in (widths, penalties))
             duals = _duals(inverse, correction, system, ends, own - pole, steps=steps)
-            assessed = _assess(features, system, ends, own, duals)
-            *found, gap = (np.asarray(x).swapaxes(0, 1) for x in assessed)
-            found.append(np.where(2 * gap <= _ACCURATE**2 * energy, gap, np.inf))
-            for i, row in enumerate(penalties[some]):
-                solution = Solution(*(np.repeat(x[None], ridges, 0) for x in blank))
-                part = [x[i * ridges : (i + 1) * ridges] for x in found]
-                keep_certified(attempts, solution, row[:, None], part)
+            found = np.asarray(_assess(features, system, ends, own, duals)).swapaxes(0, 1)
+            for row, packed in zip(penalties[some], np.split(found, together), strict=False):
+                solution = Solution(*(np.repeat(x[None], len(row), 0) for x in blank))
+                keep_certified(attempts, solution, row[:, None], packed, _ACCURATE**2 * energy / 2)
                 yield solution
         if start + _BLOCK < widths[-1]:
             inverse = _absorb(inverse, correction)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rfjax.model.part import Part, number
-from rfjax.numerics.arrays import Array, namespace
+from rfjax.numerics.arrays import Array
 from rfjax.numerics.quadrature import Rule, sort
 from rfjax.numerics.roots import derivative, with_derivative
 
@@ -151,12 +151,11 @@ class Polyline(Kernel):
         )
 
     def is_smooth(self) -> Array:
-        xp = namespace(self)
-        return ~((xp.diff(self.points) == 0) & (xp.diff(self.slopes) > 0)).any(-1)
+        return ~((_rises(self.points) == 0) & (_rises(self.slopes) > 0)).any(-1)
 
     def is_quadratic(self) -> Array:
-        xp, curvature = namespace(self), self.tails[..., :1]
-        straight = xp.diff(self.slopes) == curvature * xp.diff(self.points)
+        curvature = self.tails[..., :1]
+        straight = _rises(self.slopes) == curvature * _rises(self.points)
         return straight.all(-1) & (self.tails == curvature).all(-1) & (curvature[..., 0] > 0)
 
     def parabola(self) -> tuple[Array, Array, Array]:
@@ -188,6 +187,10 @@ class Polyline(Kernel):
     def value_at_nodes(self, z: Array, g: Array) -> Array:
         # Within a panel the slope is linear, so one look-up serves all its nodes.
         return self.value(z[..., :1]) + (z - z[..., :1]) * (g + g[..., :1]) / 2
+
+
+def _rises(values: Array) -> Array:
+    return values[..., 1:] - values[..., :-1]
 
 
 def locate(boundaries: Array, x: Array) -> Array:
