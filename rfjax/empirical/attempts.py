@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from threading import Event
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from rfjax.empirical.certificate import KINKED_GAP, SMOOTH_GAP, Totals
@@ -16,10 +15,10 @@ from rfjax.empirical.iteration import Goal, State
 from rfjax.empirical.linear import Method
 from rfjax.empirical.newton import Plan, last_change, minimise
 from rfjax.empirical.steps import Constraint, Task
+from rfjax.empirical.survey import Shape, centre_and_size, survey
 from rfjax.empirical.wedge import Wedge, active_set, interior_point
 from rfjax.model.kernels import Kernel
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import Array
 
 # Up to this many rows, or columns, a Newton system is simply factorised.
 _FEW_ROWS, _FEW_COLUMNS = 256, 64
@@ -52,35 +51,7 @@ class Solution(NamedTuple):
         return self.status == Status.NOT_CONVERGED.value
 
 
-class _Shape(NamedTuple):
-    """A loss's minimisers and infimum, and its mean absolute slope at w = 0."""
-
-    low: Array
-    high: Array
-    least: Array
-    steepness: Array
-
-
-@per_trial
-def _survey(task: Task) -> _Shape:
-    low, high = task.kernel.minimisers()
-    least = task.kernel.value(jnp.clip(jnp.clip(0.0, low, high), -1e100, 1e100))
-    slopes = jnp.where(task.present, task.kernel.slope(-task.shift), 0.0)
-    return _Shape(low, high, least, jnp.abs(slopes).sum() / task.present.sum())
-
-
 _predict, _totals = per_trial(Primal.predict), per_trial(Task.totals)
-
-
-def _centre_and_size(labels: np.ndarray, centred: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The labels' mean, or 0, and their root mean square about it, with outliers pulled in."""
-    middle = np.sort(labels)[:, [labels.shape[1] // 2]] * centred
-    bulk = 10 * np.sort(np.abs(labels - middle))[:, [labels.shape[1] * 3 // 4]]
-    bulk = np.where(bulk > 0, bulk, np.inf)
-    labels = np.clip(labels, middle - bulk, middle + bulk)
-    level = labels.mean(1) * centred
-    size = np.sqrt(np.mean((labels - level[:, None]) ** 2, 1))
-    return level, size + (size == 0)
 
 
 class Attempts:
@@ -89,8 +60,8 @@ class Attempts:
     def __init__(self, design: Design, objective: Objective, stop: Event) -> None:
         self.design, self.stop = design, stop
         (stack, self.rows), self.width = objective.labels.shape, objective.width
-        self.smooth = bool(np.all(objective.kernel.is_smooth()))
-        self.quadratic_loss = bool(np.all(objective.kernel.is_quadratic()))
+        self.smooth = bool(objective.kernel.is_smooth().all())
+        self.quadratic_loss = bool(objective.kernel.is_quadratic().all())
         self.tolerance = SMOOTH_GAP if self.smooth else KINKED_GAP
         held = design.held_rows(self.rows)
         scale, shift = np.zeros((2, stack, held))
@@ -98,14 +69,15 @@ class Attempts:
         if objective.classifies:
             scale[:, : self.rows] = objective.labels
         else:
-            self.level, reach = _centre_and_size(objective.labels, design.fit_intercept)
+            self.level, reach = centre_and_size(objective.labels, design.fit_intercept)
             scale[:, : self.rows], shift[:, : self.rows] = 1, objective.labels - self.level[:, None]
-        present = np.repeat([np.arange(held) < self.rows], stack, 0)
+        present = np.zeros((stack, held), bool)
+        present[:, : self.rows] = True
         self.task = Task(objective.kernel, scale, shift, present, reach)
 
     @cached_property
-    def shape(self) -> _Shape:
-        return _Shape(*map(np.asarray, _survey(self.task)))
+    def shape(self) -> Shape:
+        return Shape(*map(np.asarray, survey(self.task)))
 
     def blank(self) -> Solution:
         stack, held = self.task.scale.shape
@@ -118,9 +90,10 @@ class Attempts:
         weights, intercept, prediction, slope, loss, gap = values
         intercept = intercept + self.level - np.vecdot(weights, self.design.mean)
         values = weights, intercept, prediction + self.level[:, None], slope, loss / self.rows, gap
+        index = ... if chosen.all() else chosen
         for kept, value in zip(solution, values, strict=False):
-            kept[chosen] = value[chosen]
-        solution.status[chosen] = Status.OK.value
+            kept[index] = value[index]
+        solution.status[index] = Status.OK.value
 
     def one_class(self, solution: Solution) -> None:
         """With one class the intercept fits every row, or runs off, whatever the ridge."""
@@ -165,7 +138,10 @@ class Attempts:
             elif np.all(self.task.kernel.is_wedge()):
                 wedged = self.task._replace(kernel=Wedge.of(self.task.kernel))
                 if isinstance(form, Dual):
-                    yield wedged, partial(active_set, method=on_curved, guess=start, width=self.width)
+                    yield (
+                        wedged,
+                        partial(active_set, method=on_curved, guess=start, width=self.width),
+                    )
                 yield wedged, interior_point
             plan = Plan(self._first_smoothing(penalty), on_curved, _MOST_STEPS)
             yield self.task, partial(minimise, plan=plan, guess=start)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from rfjax.empirical.devices import per_trial
 from rfjax.empirical.linear import (
+    Linear,
     Method,
     cholesky,
     conjugate_gradients,
@@ -21,9 +22,8 @@ from rfjax.empirical.linear import (
 )
 from rfjax.numerics.arrays import Array
 
-# The relative accuracy to which a Newton system is solved in single precision.
-_FORCING = 0.03
-
+# A sample of this many rows for each column gives a Hessian good enough to precondition with.
+_SAMPLE = 6
 
 # From the coefficients and the slopes to a Newton step, and whether its method was good enough.
 Newton = Callable[[Array, Array], tuple[Array, Array]]
@@ -54,8 +54,13 @@ class Primal(NamedTuple):
         matrix = _hessian(self.features, present, one, jnp.append(self.energy == 0, 1 - one))
         return (jnp.diag(jnp.linalg.cholesky(matrix)) ** 2 > 1e-6 * jnp.diag(matrix)).all()
 
-    def newton(self, curvature: Array, penalty: Array, one: Array, method: Method) -> Newton:
-        """Prepare to solve (penalty + XᵀDX) δ = −gradient. `one` is 1 with an intercept, or 0."""
+    def newton(
+        self, curvature: Array, penalty: Array, one: Array, method: Method, forcing: Array = 0.0
+    ) -> Newton:
+        """Prepare to solve (penalty + XᵀDX) δ = −gradient. `one` is 1 with an intercept, or 0.
+
+        `forcing` is the relative accuracy that an iterative method needs.
+        """
         root, total = jnp.sqrt(curvature), curvature.sum()
         # A coefficient on which nothing depends gets a curvature of 1, and so stays put.
         shift = jnp.append(jnp.where(self.energy > 0, penalty, 1.0), one * total == 0)
@@ -67,30 +72,34 @@ class Primal(NamedTuple):
             pulls = curvature * (self.single @ single(step[:-1]) + one * step[-1])
             return shift * step + jnp.append(single(pulls) @ self.single, one * pulls.sum())
 
-        if method == Method.SINGLE:
-            solve = cholesky(_hessian(self.single, single(root), single(one), single(shift)))
-        elif method != Method.ITERATIVE:
+        stride = max(1, len(root) // (_SAMPLE * len(shift)))
+        diagonal = shift + jnp.append(self.energy * total / len(root), one * total)
+        if method == Method.ITERATIVE:
+            solve: Linear = partial(jnp.multiply, 1 / diagonal)
+        elif method == Method.SINGLE:
+            sample = self.single[::stride], single(root[::stride] * stride**0.5)
+            solve = cholesky(_hessian(*sample, single(one), single(shift)))
+        else:
             sparse = method == Method.SPARSE
             solve = cholesky(on_curved_rows(hessian, curvature) if sparse else hessian())
 
         def newton(coefficients: Array, slope: Array) -> tuple[Array, Array]:
             pull = slope @ self.features
             right = -jnp.append(penalty * coefficients[:-1] + pull, one * slope.sum())
-            if method == Method.ITERATIVE:
-                diagonal = shift + jnp.append(self.energy * total / len(slope), one * total)
-                goal = _FORCING**2 * (right @ (right / diagonal))
-                return conjugate_gradients(
-                    times, right, diagonal, lambda _, r: r @ (r / diagonal) <= goal
-                )
-            step = solve(right)
-            if method != Method.SINGLE:
-                return step, True
-            # The curvature along the step shows whether rounding has spoilt the factor.
-            image = self.predict(step)
-            error = image @ (curvature * image) + step @ (shift * step) - step @ right
-            return step, jnp.abs(error) <= 0.05 * (step @ right)
+            if method >= Method.DOUBLE:
+                return solve(right), True
+            goal = forcing**2 * (right @ (right / diagonal))
+            budget = _budget(method, len(shift) / stride**2)
+            return conjugate_gradients(
+                times, right, solve, lambda _, r: r @ (r / diagonal) <= goal, budget
+            )
 
         return newton
+
+
+def _budget(method: Method, size: float) -> float:
+    """The steps of conjugate gradients that cost about as much as the next method."""
+    return 8 + size / 5 if method == Method.ITERATIVE else 20
 
 
 def _hessian(features: Array, root: Array, one: Array, shift: Array) -> Array:
@@ -120,7 +129,9 @@ class Dual(NamedTuple):
         residual = penalty * coefficients[:-1] + slope
         return [jnp.abs(residual @ (self.gram @ residual)), jnp.inf]
 
-    def newton(self, curvature: Array, penalty: Array, one: Array, method: Method) -> Newton:
+    def newton(
+        self, curvature: Array, penalty: Array, one: Array, method: Method, forcing: Array = 0.0
+    ) -> Newton:
         """Prepare penalty·(a + δa) + g + D(Kδa + δb) = 0, made symmetric by δa = plain + √D·x."""
         root, total, exact = jnp.sqrt(curvature), curvature.sum(), method >= Method.DOUBLE
         # The intercept's step is lightly damped, which makes it a term of rank one in K.
@@ -128,13 +139,10 @@ class Dual(NamedTuple):
         # Rows without curvature decouple. Treating all rows so would cancel at a small penalty.
         curved = curvature * (self.energy + lift) > 1e-3 * penalty
 
-        def gram_times(vector: Array) -> Array:
-            return self.gram @ vector if exact else self.single @ single(vector)
-
         def times(x: Array) -> Array:
-            return penalty * x + root * (gram_times(root * x) + lift * (root @ x))
+            return penalty * x + root * (self.single @ single(root * x) + lift * (root @ x))
 
-        def factorise(gram: Array, root: Array) -> Callable[[Array], Array]:
+        def factorise(gram: Array, root: Array) -> Linear:
             root, ridge, ones = (x.astype(gram.dtype) for x in (root, penalty, lift))
             eye = jnp.eye(len(gram), dtype=gram.dtype)
             return cholesky(root[:, None] * (gram + ones) * root + ridge * eye)
@@ -143,33 +151,38 @@ class Dual(NamedTuple):
             x = factorise(self.gram[rows][:, rows], root[rows])(right[rows])
             return jnp.zeros_like(right).at[rows].set(x, unique_indices=True)
 
-        if method in (Method.SINGLE, Method.DOUBLE):
+        if method == Method.ITERATIVE:
+            # Most of a row's energy lies in a few large eigenvalues, which cost few steps.
+            solve: Linear = partial(jnp.multiply, penalty / (penalty + curvature * self.energy / 5))
+        elif method != Method.SPARSE:
             solve = factorise(self.gram if exact else self.single, root)
 
         def newton(coefficients: Array, slope: Array) -> tuple[Array, Array]:
             a = coefficients[:-1]
             residual = penalty * a + slope
             plain = jnp.where(curved, 0.0, -residual / penalty)
-            moved = gram_times(plain) + lift * (a + plain).sum()
+            if exact:
+                moved = self.gram @ plain
+            else:
+                moved, gradient = (single(jnp.stack([plain, residual])) @ self.single).astype(float)
+            moved += lift * (a + plain).sum()
             right = -jnp.where(curved, residual / root, 0.0) - root * moved
 
-            # The step's squared error, in the Hessian's norm, is at most that of this system's
-            # residual. It should be small beside the decrement, which is affine in x.
-            pull = lift * slope.sum()
-            gradient = gram_times(residual) + pull
-            constant, linear = gradient @ plain + pull * a.sum(), root * gradient
-
-            def solved(x: Array, left: Array) -> Array:
-                return left @ left <= -(_FORCING**2) * (constant + linear @ x)
-
-            if method == Method.ITERATIVE:
-                diagonal = 1 + curvature * self.energy / penalty
-                x, good = conjugate_gradients(times, right, diagonal, solved)
-            elif method == Method.SPARSE:
+            if method == Method.SPARSE:
                 x, good = on_curved_rows(partial(solve_on, right), curvature), True
+            elif exact:
+                x, good = solve(right), True
             else:
-                x = solve(right)
-                good = exact or solved(x, (right - times(x)) / 3)
+                # The step's squared error, in the Hessian's norm, is at most that of this system's
+                # residual. It should be small beside the decrement, which is affine in x.
+                pull = lift * slope.sum()
+                gradient += pull
+                constant, linear = gradient @ plain + pull * a.sum(), root * gradient
+
+                def solved(x: Array, left: Array) -> Array:
+                    return left @ left <= -(forcing**2) * (constant + linear @ x)
+
+                x, good = conjugate_gradients(times, right, solve, solved, _budget(method, len(a)))
             step = plain + root * x
             return jnp.append(step, lift * (a + step).sum()), good
 

@@ -69,6 +69,7 @@ def judge(
     coefficients: Array,
     rows: Rows,
     scale: Array,
+    method: Method,
     margin: Array = 0.01,
 ) -> Progress:
     """Certify the result of a step, and say whether to go on."""
@@ -83,8 +84,11 @@ def judge(
     accurate = (quadratic <= margin * tolerance) & (gap <= 10 * margin * tolerance)
     stalled = (jnp.maximum(gap, before.gap) <= tolerance) & (gap > 0.5 * before.gap)
     infeasible = (infeasibility > tolerance) & (alignment < _INFEASIBLE)
-    active = ~(accurate | stalled | infeasible) & (before.steps_left > 1)
-    return Progress(coefficients, objective, gap, active, before.good, before.steps_left - 1)
+    # A stall ends the fit only if an exact step led to it. Otherwise it calls for a better method.
+    exact = before.good & (method >= Method.DOUBLE)
+    active = ~(accurate | (stalled & exact) | infeasible) & (before.steps_left > 1)
+    good = ~stalled | (method >= Method.DOUBLE)
+    return Progress(coefficients, objective, gap, active, good, before.steps_left - 1)
 
 
 def in_bursts(step: Callable[..., State]) -> Callable[..., State]:
@@ -92,12 +96,13 @@ def in_bursts(step: Callable[..., State]) -> Callable[..., State]:
 
     def burst(form: Form, task: Any, goal: Goal, state: State, *, method: Method) -> State:
         rows, columns = form[0].shape
-        last = state.progress.steps_left - int(min(1 + _BURST / (rows * columns**2), 1000))
-        return lax.while_loop(
-            lambda s: s.progress.active & s.progress.good & (s.progress.steps_left > last),
-            lambda s: step(form, task, goal, s, method),
-            state._replace(progress=state.progress._replace(good=True)),
-        )
+        most, first = int(min(1 + _BURST / (rows * columns**2), 1000)), state.progress.steps_left
+
+        def going(state: State) -> Array:
+            taken = first - state.progress.steps_left
+            return state.progress.active & (taken < jnp.where(state.progress.good, most, 1))
+
+        return lax.while_loop(going, lambda state: step(form, task, goal, state, method), state)
 
     burst.__name__ = step.__name__
     return per_trial(burst)

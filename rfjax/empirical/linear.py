@@ -16,12 +16,14 @@ _SYMMETRY_FROM = 400
 # A tall matrix is transposed this many rows at a time, which stay in a CPU's cache.
 _CACHED_ROWS = 1024
 
+Linear = Callable[[Array], Array]
+
 
 class Method(IntEnum):
     """A method that is not good enough gives way to the next."""
 
     ITERATIVE = 0  # conjugate gradients, with products in single precision
-    SINGLE = 1  # Cholesky's factorisation, in single precision
+    SINGLE = 1  # the same, preconditioned by Cholesky's factor in single precision
     DOUBLE = 2
     SPARSE = 3  # as DOUBLE, leaving out the rows that have no curvature
 
@@ -59,7 +61,7 @@ def weighted_gram(features: Array, root: Array, one: Array) -> Array:
     return lax.fori_loop(0, parts, add, jnp.zeros((features.shape[1] + 1,) * 2, features.dtype))
 
 
-def cholesky(matrix: Array) -> Callable[[Array], Array]:
+def cholesky(matrix: Array) -> Linear:
     """Factorise once for many solutions, in double precision. NaN unless positive definite."""
     # LAPACK wants columns, and the transpose of a symmetric matrix gives them without a copy.
     factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
@@ -80,27 +82,25 @@ def cholesky_solve(matrix: Array, right: Array) -> Array:
 
 
 def conjugate_gradients(
-    times: Callable[[Array], Array],
+    times: Linear,
     right: Array,
-    diagonal: Array,
+    precondition: Linear,
     solved: Callable[[Array, Array], Array],
+    budget: float,
 ) -> tuple[Array, Array]:
-    """Iterate, preconditioned by `diagonal`, until `solved(x, residual)`.
-
-    Gives up at about the cost of one factorisation. Also returns whether it got there.
-    """
+    """Iterate until `solved(x, residual)`, at most `budget` times, and say whether it got there."""
 
     def step(state: tuple) -> tuple:
-        x, residual, direction, energy, _, count = state
+        x, residual, direction, before, _, count = state
+        aim = precondition(residual)
+        energy = residual @ aim
+        direction = aim + energy / (before + 1e-300) * direction
         image = times(direction)
         length = energy / (direction @ image + 1e-300)
         x, residual = x + length * direction, residual - length * image
-        reached = residual @ (residual / diagonal)
-        direction = residual / diagonal + reached / (energy + 1e-300) * direction
-        return x, residual, direction, reached, solved(x, residual), count + 1
+        return x, residual, direction, energy, solved(x, residual), count + 1
 
-    start = jnp.zeros_like(right), right, right / diagonal, right @ (right / diagonal), False, 0
-    budget = len(right) // 12 + 5
+    start = jnp.zeros_like(right), right, jnp.zeros_like(right), jnp.inf, False, 0
     x, *_, good, _ = lax.while_loop(lambda s: ~s[4] & (s[5] < budget), step, start)
     return x, good
 

@@ -42,6 +42,13 @@ class Direction(NamedTuple):
     step: Step
 
 
+def _forcing(goal: Goal, before: Progress, now: Progress) -> Array:
+    """How accurately to solve for a step: roughly while far off, and no better than is needed."""
+    useful = 0.3 * jnp.sqrt(jnp.maximum(now.gap, 0.01 * goal.tolerance / now.gap))
+    # The first step goes from 0 to a guess, which a rough one would waste.
+    return jnp.where(before.gap == jnp.inf, 0.01, jnp.clip(useful, 0.01, 0.3))
+
+
 def _turn(
     form: Form,
     scale: Array,
@@ -56,18 +63,20 @@ def _turn(
     """Move the coefficients as the rows have moved, certify them, and find the next direction."""
     moved = before.active & (model.length > 0)
     coefficients = before.coefficients + jnp.where(moved, model.length * last.change, 0.0)
-    now = judge(form, goal, before, coefficients, rows, scale)
+    now = judge(form, goal, before, coefficients, rows, scale, method)
     active = before.active & now.active & (model.failures < _MOST_FAILED_STEPS)
 
     def solve() -> tuple[Direction, Array]:
-        newton = form.newton(model.curvature, goal.penalty, goal.one, method)
+        newton = form.newton(
+            model.curvature, goal.penalty, goal.one, method, _forcing(goal, before, now)
+        )
         change, good = newton(coefficients, model.slope)
         prediction = form.predict(change)
         inner = jnp.stack([form.inner(c, change, prediction) for c in (coefficients, change)])
         return Direction(change, Step(prediction, goal.penalty * inner)), good
 
     direction, good = lax.cond(active, solve, lambda: (last, True))
-    return now._replace(active=active, good=good), direction
+    return now._replace(active=active, good=now.good & good), direction
 
 
 def _step(

@@ -20,6 +20,11 @@ _FAR = 100  # an outlier's argument, in typical ones
 Guess = tuple[np.ndarray, np.ndarray] | None
 
 
+def sums(*terms: Array) -> tuple[Array, ...]:
+    """Several sums in one pass, which compiles and runs faster than one for each."""
+    return lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (0,))
+
+
 class Constraint(NamedTuple):
     """The loss that is 0 on [low, high] and infinite elsewhere."""
 
@@ -80,7 +85,7 @@ class Task(NamedTuple):
             energy=pull**2,
             work=pull * prediction,
         )
-        return jnp.stack(terms) @ jnp.ones(len(pull))
+        return jnp.stack(sums(*terms))
 
 
 class Step(NamedTuple):

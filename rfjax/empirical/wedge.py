@@ -58,7 +58,14 @@ def _assess(
     penalty = goal.penalty * form.inner(coefficients, coefficients, prediction) / 2
     margin = jnp.fmax(jnp.minimum(10 * penalty / Totals(*rows.totals).loss, 0.1), 1e-5)
     return judge(
-        form, goal._replace(tolerance=_GAP), before, coefficients, rows, task.scale, margin
+        form,
+        goal._replace(tolerance=_GAP),
+        before,
+        coefficients,
+        rows,
+        task.scale,
+        Method.DOUBLE,
+        margin,
     ), rows
 
 
@@ -115,7 +122,7 @@ def _mehrotra(form: Form, task: Task, goal: Goal, now: _Interior, distance: Arra
 
     nothing = jax.tree.map(jnp.zeros_like, now), 0.0, 0.0
     step, length, fall = lax.fori_loop(0, 1 + _CORRECTORS, correct, nothing)
-    length *= 1 - jnp.clip(fall, 1e-6, 0.01)  # to stay inside the box
+    length *= 1 - jnp.clip(fall, 1e-6, 0.002)  # to stay inside the box
     return jax.tree.map(lambda x, change: x + length * change, now, step)
 
 
