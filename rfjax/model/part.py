@@ -12,7 +12,7 @@ import numpy as np
 
 from rfjax.model.checks import Interval, as_numbers, common_shape
 from rfjax.numerics.arrays import Array, is_traced, namespace
-from rfjax.numerics.batching import map_points
+from rfjax.numerics.batching import Job, Layout, map_points
 
 T = TypeVar("T")
 
@@ -116,15 +116,13 @@ class Part(eqx.Module):
             )
         )
 
-    def map_points(self, function: Callable[[Self], Array], width: int, cost: int = 1) -> Array:
-        """Compile `function`, from one point to `width` numbers, and run it on the whole batch.
-
-        The result has the shape (width, *shape). `function` must be the same object on each call.
-        `cost` is a point's memory, in units of a usual prediction's.
-        """
-        shapes = [(slot.name, *slot.split(leaf)) for slot, leaf in self.numbers()]
+    def map_points(self, job: Job) -> Array:
+        """Compile `job` and run it on the whole batch. The result's shape is (width, *shape)."""
+        leaves, structure = jax.tree.flatten(self)
+        slots = zip(_slots_of(structure), leaves, strict=True)
+        shapes = [(slot.name, *slot.split(leaf)) for slot, leaf in slots]
         shape = common_shape([(name, batch) for name, batch, _ in shapes])
-        return map_points(function, self, shape, tuple(own for *_, own in shapes), width, cost)
+        return map_points(job, Layout(structure, tuple(own for *_, own in shapes)), shape, leaves)
 
     def __getitem__(self, index: Any) -> Self:
         shape = self.shape

@@ -1,7 +1,7 @@
 """Run a function of one point over a batch: in chunks, on every core and every device.
 
-A vmapped loop lasts as long as its slowest point, and each new shape compiles. Chunks of a few
-fixed sizes limit both, bound the memory, and let Ctrl-C in between them.
+A CPU takes a chunk's points in turn, and an accelerator all at once. Chunks of a few fixed sizes
+save compiling for each batch, bound the memory, and let Ctrl-C in between them.
 """
 
 import math
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,44 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rfjax.numerics.arrays import Array, is_traced
-from rfjax.numerics.series import moving_part, with_jacobian
+from rfjax.numerics.fusion import in_turn, stored
+from rfjax.numerics.series import WithJacobian, moving_leaves
 
 _POINTS = PartitionSpec("points")
+_ACCELERATOR_CHUNKS = 256, 4096, 65536
+_CPU_CHUNK = 128
+_CPU_CHUNK_NUMBERS = 2**15  # so that a lone point with a long spectrum is not mostly padding
+_WORTH_A_THREAD = 32  # points
+
+
+class Job(NamedTuple):
+    """A function from one point to a vector, of which the first `width` numbers are wanted.
+
+    It must be the same object on each call. `cost` is a point's work and memory, in units of a
+    usual prediction's. If numbers are `carried`, the function also takes that many from the end of
+    the vector for the point before, or else NaN. They may speed it, but not change what it finds.
+    """
+
+    function: Callable[..., Array]
+    width: int
+    cost: int = 1
+    carried: int = 0
+
+
+class Layout(NamedTuple):
+    """How a point, which is a pytree, lies in a row. A chunk is passed as one matrix, for speed."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    def columns(self) -> list[slice]:
+        """Where each leaf lies. The first column tells points from padding."""
+        ends = np.cumsum([1, *map(math.prod, self.shapes)]).tolist()
+        return list(map(slice, ends, ends[1:]))
+
+    def point(self, row: Array) -> Any:
+        leaves = (row[at].reshape(own) for at, own in zip(self.columns(), self.shapes, strict=True))
+        return self.structure.unflatten(leaves)
 
 
 def on_cpu() -> bool:
@@ -36,67 +71,51 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), ("points",))
 
 
-def _chunking(count: int, cost: int) -> tuple[int, int]:
-    """A device's share of a chunk, for points that need `cost` times the usual memory, and how
-    many devices take one. A batch that is no more than a full share stays on one."""
-    sizes = (1, 64) if on_cpu() else (256, 4096, 65536)
+def _chunking(count: int, job: Job, layout: Layout) -> tuple[int, int]:
+    """A device's share of a chunk, and how many devices take one. A small batch stays on one."""
+    if on_cpu():
+        share = min(max(_CPU_CHUNK_NUMBERS // layout.columns()[-1].stop, 1), _CPU_CHUNK)
+        return share, jax.device_count() if count > 2 * _WORTH_A_THREAD else 1
+    sizes = _ACCELERATOR_CHUNKS
     devices = jax.device_count() if count > sizes[1] else 1
-    size = next((size for size in sizes if 4 * size * devices >= count), sizes[-1])
-    return max(size // cost, 1), devices
-
-
-def _on_devices(function: Callable[[Any], Array], devices: int, chunk: Any) -> Array:
-    mapped = jax.vmap(function)
-    if devices == 1:
-        return mapped(chunk)
-    # The loops end at different times on different devices, which the default check forbids.
-    spread = jax.shard_map(
-        mapped, mesh=_mesh(), in_specs=_POINTS, out_specs=_POINTS, check_vma=False
-    )
-    return jax.lax.with_sharding_constraint(spread(chunk), NamedSharding(_mesh(), PartitionSpec()))
+    share = next((size for size in sizes if 4 * size * devices >= count), sizes[-1])
+    return max(share // job.cost, 1), devices
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _packed_chunk(
-    function: Callable[[Any], Array], devices: int, structure: Any, own: tuple, rows: Array
-) -> Array:
-    """One chunk, whose numbers come in one matrix because each argument takes time to pass."""
-    columns = jnp.split(rows, np.cumsum([math.prod(shape) for shape in own])[:-1], axis=1)
-    leaves = [x.reshape(len(rows), *shape) for x, shape in zip(columns, own, strict=True)]
-    return _on_devices(function, devices, structure.unflatten(leaves))
+def _chunk(function: Callable, carried: int, layout: Layout, devices: int, rows: Array) -> Array:
+    def one(row: Array, carry: Array) -> Array:
+        return function(stored(layout.point(row)), *[carry][:carried])
+
+    if on_cpu():
+        run: Callable = jax.custom_batching.sequential_vmap(partial(in_turn, one, carried))
+    else:
+        run = jax.vmap(partial(one, carry=np.full(carried, np.nan)))
+    if devices == 1:
+        return run(rows)
+    # The loops end at different times on different devices, which the default check forbids.
+    spread = jax.shard_map(run, mesh=_mesh(), in_specs=_POINTS, out_specs=_POINTS, check_vma=False)
+    return jax.lax.with_sharding_constraint(spread(rows), NamedSharding(_mesh(), PartitionSpec()))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _over_chunks(function: Callable[[Any], Array], devices: int, chunks: Any) -> Array:
-    return jax.lax.map(partial(_on_devices, function, devices), chunks)
-
-
-@partial(_over_chunks.defjvp, symbolic_zeros=True)
-def _(function: Callable[[Any], Array], devices: int, primals: tuple, tangents: tuple) -> tuple:
-    # Each point's Jacobian is made inside the loop. Reversing the loop itself would keep every
-    # node in memory, and JAX 0.10 would drop the implicit rules in it from second derivatives.
-    moving = moving_part(primals[0], tangents[0])[1]
-    direction = jnp.concatenate([d.reshape(*d.shape[:2], 1, -1) for d in moving], -1)
-    both = _over_chunks(with_jacobian(function, tangents[0]), devices, *primals)
-    values, jacobians = jnp.split(both, [both.shape[-1] // (1 + direction.shape[-1])], -1)
-    return values, jnp.sum(jacobians.reshape(*values.shape, -1) * direction, -1)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def _traced_chunks(
-    function: Callable[[Any], Array], devices: int, shape: tuple, own: tuple, size: int, points: Any
-) -> Array:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _map_traced(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
     count = math.prod(shape)
-    leaves, structure = jax.tree.flatten(points)
+    share, devices = _chunking(count, job, layout)
+    size = min(share, -(-count // devices)) * devices
 
-    def chunked(leaf: Array, own: tuple[int, ...]) -> Array:
-        flat = jnp.broadcast_to(jnp.asarray(leaf, float), shape + own).reshape(count, *own)
-        padded = jnp.pad(flat, [(0, -count % size)] + [(0, 0)] * len(own), mode="edge")
-        return padded.reshape(-(-count // size), size, *own)
+    def run(first: Array) -> Array:
+        place = first + np.arange(size)
+        index = jnp.unravel_index(place, shape)
+        columns = [
+            jnp.broadcast_to(jnp.broadcast_to(leaf, shape + own)[index], (size, *own))
+            for leaf, own in zip(leaves, layout.shapes, strict=True)
+        ]
+        rows = jnp.hstack([x.reshape(size, -1) for x in (place < count, *columns)], dtype=float)
+        return _chunk(job.function, job.carried, layout, devices, rows)[:, : job.width]
 
-    chunks = jax.tree.unflatten(structure, map(chunked, leaves, own))
-    values = _over_chunks(function, devices, chunks)
-    return values.reshape(-1, values.shape[-1])[:count].T.reshape(-1, *shape)
+    values = jax.lax.map(run, np.arange(0, count, size))
+    return values.reshape(-1, job.width)[:count].T.reshape(job.width, *shape)
 
 
 @cache
@@ -104,49 +123,66 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores())
 
 
-def map_points(
-    function: Callable[[Any], Array],
-    points: Any,
-    shape: tuple[int, ...],
-    own: tuple,
-    width: int,
-    cost: int = 1,
-) -> Array:
-    """The first `width` of the numbers that `function` returns, as an array (width, *shape).
-
-    Leaf i of the pytree `points` broadcasts to `shape + own[i]`.
-    """
-    count = math.prod(shape)
-    if count == 0:
-        return np.zeros((width, *shape))
-    share, devices = _chunking(count, cost)
-    size = share * devices
-    if is_traced(points):
-        return _traced_chunks(function, devices, shape, own, size, points)[:width]
-
-    leaves, structure = jax.tree.flatten(points)
-    ends = np.cumsum([0, *map(math.prod, own)])
-    shared, varying = np.zeros(ends[-1]), []
-    for leaf, axes, start, stop in zip(map(np.asarray, leaves), own, ends, ends[1:], strict=False):
-        if leaf.size == stop - start:
-            shared[start:stop] = leaf.ravel()
+def _map_concrete(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
+    count, columns = math.prod(shape), layout.columns()
+    share, devices = _chunking(count, job, layout)
+    shared, varying = np.ones(columns[-1].stop), []
+    for leaf, at, own in zip(map(np.asarray, leaves), columns, layout.shapes, strict=True):
+        if leaf.size == at.stop - at.start:
+            shared[at] = leaf.ravel()
         else:
-            varying.append((slice(start, stop), np.broadcast_to(leaf, shape + axes)))
-    values = np.empty((width, count))
+            varying.append((at, np.broadcast_to(leaf, shape + own)))
+    # XLA runs a chunk on one core, so on a lone CPU chunks run side by side, partly filled if few.
+    threads = cores() if on_cpu() and devices == 1 else 1
+    filled = min(share * devices, max(-(-count // threads), _WORTH_A_THREAD // job.cost))
+    values = np.empty((job.width, count))
 
     def run(first: int) -> None:
-        rows = np.tile(shared, (size, 1))
-        if varying:
-            index = np.unravel_index(np.minimum(np.arange(first, first + size), count - 1), shape)
-            for columns, leaf in varying:
-                rows[:, columns] = leaf[index].reshape(size, -1)
+        last, rows = min(first + filled, count), np.empty((share * devices, len(shared)))
+        rows[:], rows[last - first :, 0] = shared, 0.0
+        for at, leaf in varying:
+            index = np.minimum(np.arange(first, first + len(rows)), last - 1)
+            rows[:, at] = leaf[np.unravel_index(index, shape)].reshape(len(rows), -1)
         with jax.core.eval_context():
-            chunk = np.asarray(_packed_chunk(function, devices, structure, own, rows))
-        values[:, first : first + size] = chunk[: count - first, :width].T
+            chunk = np.asarray(_chunk(job.function, job.carried, layout, devices, rows))
+        values[:, first:last] = chunk[: last - first, : job.width].T
 
-    # XLA runs a chunk's small loops on one core, so on a lone CPU chunks run side by side.
-    each: Callable = _threads().map if on_cpu() and devices == 1 and count > size else map
+    each: Callable = _threads().map if threads > 1 and count > filled else map
     # Submitting a block at a time keeps the queue short, and so quick to interrupt.
-    for block in range(0, count, 256 * size):
-        list(each(run, range(block, min(block + 256 * size, count), size)))
-    return values.reshape(width, *shape)
+    for block in range(0, count, 256 * filled):
+        list(each(run, range(block, min(block + 256 * filled, count), filled)))
+    return values.reshape(job.width, *shape)
+
+
+def map_points(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
+    """The array (job.width, *shape), for points whose `leaves` broadcast to `shape`."""
+    if 0 in shape:
+        return np.zeros((job.width, *shape))
+    return (_map_differentiably if is_traced(leaves) else _map_concrete)(job, layout, shape, leaves)
+
+
+_map_differentiably = jax.custom_jvp(_map_traced, nondiff_argnums=(0, 1, 2))
+
+
+@partial(_map_differentiably.defjvp, symbolic_zeros=True)
+def _(job: Job, layout: Layout, shape: tuple, primals: tuple, tangents: tuple) -> tuple:
+    # Each point's Jacobian is made inside the loop. Reversing the loop itself would keep every
+    # node in memory, and JAX 0.10 would drop the implicit rules in it from second derivatives.
+    moving = moving_leaves(tangents)
+    shapes = tuple(layout.shapes[i] for i in moving)
+    width = job.width * (1 + sum(map(math.prod, shapes)))
+    extended = Job(WithJacobian(job.function, moving), width, job.cost)
+    both = map_points(extended, layout, shape, *primals)
+    jacobian = both[job.width :].reshape(job.width, -1, *shape)
+    return both[: job.width], _along(jacobian, [tangents[0][i] for i in moving], shapes)
+
+
+@partial(jax.jit, static_argnums=2)
+def _along(jacobian: Array, directions: list[Array], shapes: tuple) -> Array:
+    """The change in each value, from its Jacobian (values, numbers, *shape)."""
+    shape = jacobian.shape[2:]
+    flat = [
+        jnp.broadcast_to(x, shape + own).reshape(*shape, -1)
+        for x, own in zip(directions, shapes, strict=True)
+    ]
+    return jnp.sum(jacobian * jnp.moveaxis(jnp.concatenate(flat, -1), -1, 0), 1)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from rfjax.numerics.arrays import Array
+from rfjax.numerics.fusion import stored
 
 
 @cache
@@ -36,7 +37,7 @@ class Rule(NamedTuple):
     def unit(self) -> tuple[Array, Array]:
         """Nodes and weights on [0, 1]."""
         nodes, weights = _legendre(self.order)
-        return (self.index % self.pieces + nodes) / self.pieces, weights / self.pieces
+        return stored(((self.index % self.pieces + nodes) / self.pieces, weights / self.pieces))
 
     def normal_edges(self, *extra: Array, shift: Array = 0.0) -> Array:
         """Sorted panel edges for a standard normal variable, with `extra` ones (last axis).
@@ -67,6 +68,7 @@ class Rule(NamedTuple):
 
 def sort(values: Array, keys: Array = None) -> Array:
     """Sort the last axis, by `keys` if given. For few values, counting beats XLA's sort tenfold."""
+    values = stored(values)
     keys = lax.stop_gradient(values if keys is None else keys)
     place = np.arange(keys.shape[-1], dtype=np.int32)
     if len(place) > 48:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,38 +13,39 @@ from jax.flatten_util import ravel_pytree
 from rfjax.numerics.arrays import Array
 
 
-def moving_part(tree: Any, tangent: Any) -> tuple[list[Array], list[Array], Callable]:
-    """The leaves that a derivative moves, their tangents, and a way to put new ones in a tree."""
-    directions = jax.tree.leaves(tangent)
-    moving = [
-        i for i, direction in enumerate(directions) if not isinstance(direction, SymbolicZero)
-    ]
+def moving_leaves(tangent: Any) -> tuple[int, ...]:
+    """The places of the leaves that a derivative moves."""
+    directions = enumerate(jax.tree.leaves(tangent))
+    return tuple(i for i, direction in directions if not isinstance(direction, SymbolicZero))
 
-    def rebuild(tree: Any, new: list[Array]) -> Any:
-        leaves, structure = jax.tree.flatten(tree)
-        changed = dict(zip(moving, new, strict=True))
-        return jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
 
+def take(tree: Any, places: tuple[int, ...]) -> list[Array]:
     leaves = jax.tree.leaves(tree)
-    return [leaves[i] for i in moving], [directions[i] for i in moving], rebuild
+    return [leaves[i] for i in places]
 
 
-def with_jacobian(function: Callable[..., Array], tangent: Any) -> Callable[..., Array]:
-    """`function`, with its Jacobian after its value, in what `tangent` moves of its first input."""
+def put(tree: Any, places: tuple[int, ...], new: list[Array]) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    changed = dict(zip(places, new, strict=True))
+    return structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
 
-    def extended(inputs: Any, *others: Any) -> Array:
-        leaves, _, rebuild = moving_part(inputs, tangent)
-        start, unravel = ravel_pytree(leaves)
+
+class WithJacobian(NamedTuple):
+    """`function`, with its Jacobian after its value, in the `moving` leaves of its first input."""
+
+    function: Callable[..., Array]
+    moving: tuple[int, ...]
+
+    def __call__(self, inputs: Any, *others: Any) -> Array:
+        start, unravel = ravel_pytree(take(inputs, self.moving))
 
         def twice(flat: Array) -> tuple[Array, Array]:
-            value = function(rebuild(inputs, unravel(flat)), *others)
+            value = self.function(put(inputs, self.moving, unravel(flat)), *others)
             return value, value
 
         jacobian = jax.jacfwd if len(start) <= 14 else jax.jacrev
         matrix, value = jacobian(twice, has_aux=True)(start)
         return jnp.append(value, matrix)
-
-    return extended
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -56,6 +57,7 @@ def series(term: Callable[[Any, Array], Array], size: int, inputs: Any, count: A
 @partial(series.defjvp, symbolic_zeros=True)
 def _(term: Callable[[Any, Array], Array], size: int, primals: tuple, tangents: tuple) -> tuple:
     # JAX cannot run such a loop backwards. The Jacobian is a series too, and it can be transposed.
-    direction = ravel_pytree(moving_part(primals[0], tangents[0])[1])[0]
-    total = series(with_jacobian(term, tangents[0]), size * (1 + len(direction)), *primals)
+    moving = moving_leaves(tangents[0])
+    direction = ravel_pytree(take(tangents[0], moving))[0]
+    total = series(WithJacobian(term, moving), size * (1 + len(direction)), *primals)
     return total[:size], total[size:].reshape(size, -1) @ direction

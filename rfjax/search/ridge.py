@@ -6,6 +6,7 @@ import numpy as np
 from rfjax.model.problem import Problem, require_problem
 from rfjax.model.spectra import Spectrum
 from rfjax.numerics.arrays import Array, detach, namespace
+from rfjax.numerics.batching import Job
 from rfjax.search.optimum import Optimum, optimum
 from rfjax.search.scalar import Axis, tune
 from rfjax.theory.predict import probe
@@ -23,7 +24,7 @@ def _extremes(spectrum: Spectrum) -> Array:
 
 def eigenvalue_range(problem: Problem) -> Array:
     """The scale of the features' smallest non-zero eigenvalues, and the largest."""
-    return problem.features.spectrum().map_points(_extremes, 2)
+    return problem.features.spectrum().map_points(Job(_extremes, 2))
 
 
 def _ridge_axis(problem: Problem) -> tuple[Axis, Array]:

@@ -14,13 +14,12 @@ import numpy as np
 
 from rfjax.model.problem import Problem
 from rfjax.numerics.arrays import Array, detach, is_traced, namespace
-from rfjax.numerics.series import moving_part
+from rfjax.numerics.series import moving_leaves, put, take
 from rfjax.search.interval import advise
 from rfjax.search.optimum import select
 from rfjax.theory.predict import probe
 
 MAX_SAMPLES = 96
-_FEW = 8  # fewer points than this would leave the program that a large batch has compiled
 
 # Puts the tuned number into a problem, unchecked.
 Setter = Callable[[Problem, Array], Problem]
@@ -107,10 +106,8 @@ def _search_on_host(
         open_, value, values, errors = (x[~np.isnan(value)] for x in (open_, value, values, errors))
         if not len(open_) or values.shape[1] == MAX_SAMPLES:
             return best, ~np.isin(np.arange(count), open_)
-        size = max(len(open_), min(count, _FEW))
-        some = points if len(open_) == count else select(points, np.resize(open_, size))
-        trial = setter(some, np.resize(value, size))
-        error = _above_rounding(probe(trial).test_error[: len(open_)], top_error[open_])
+        some = points if len(open_) == count else select(points, open_)
+        error = _above_rounding(probe(setter(some, value)).test_error, top_error[open_])
         values, errors = _with_sample(values, errors, value, error)
 
 
@@ -174,15 +171,15 @@ def _stationary(setter: Setter, problem: Problem, best: Array, inside: Array) ->
 def _(setter: Setter, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     problem, _, inside = primals
     best = _stationary(setter, *primals)
-    numbers, direction, rebuild = moving_part(problem, tangents[0])
+    moving = moving_leaves(tangents[0])
     centre = jnp.where(inside > 0, best, 1.0)
 
     def around(numbers: Any) -> Array:
         values = _STENCIL.reshape(-1, *[1] * centre.ndim) * centre
-        errors = probe(setter(rebuild(problem, numbers), values)).test_error
+        errors = probe(setter(put(problem, moving, numbers), values)).test_error
         return jnp.moveaxis(jnp.where(jnp.isfinite(errors), errors, 0.0), 0, -1)
 
-    errors, drift = jax.jvp(around, (numbers,), (direction,))
+    errors, drift = jax.jvp(around, (take(problem, moving),), (take(tangents[0], moving),))
     curvature = errors @ _CURVATURE
     # On a plateau, or at an end of the range, the best value stays where it is.
     moves = (inside > 0) & (errors > 0).all(-1) & (curvature > 1e-9 * errors[..., 2])

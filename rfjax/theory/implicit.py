@@ -9,7 +9,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from rfjax.numerics.arrays import Array, freeze_unless
 from rfjax.numerics.linear import inverse
-from rfjax.numerics.series import moving_part
+from rfjax.numerics.series import moving_leaves, put, take
 from rfjax.theory.saddle import Saddle, equations
 from rfjax.theory.solver import Solution
 
@@ -30,10 +30,11 @@ def _(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         solution.converged > 0,
         lax.stop_gradient(solution.setting)._replace(mirrored=0.0),
     )
-    parameters, direction, rebuild = moving_part(primals[0], tangents[0])
+    moving = moving_leaves(tangents[0])
+    parameters, direction = take(primals[0], moving), take(tangents[0], moving)
 
     def system(x: Array, parameters: Array, saddle: Saddle) -> Array:
-        return equations(x, rebuild(saddle, parameters), setting)
+        return equations(x, put(saddle, moving, parameters), setting)
 
     x, parameters, saddle = freeze_unless(good, (solution.x, parameters, primals[0]))
     _, linear = jax.linearize(partial(system, saddle=saddle), x, parameters)

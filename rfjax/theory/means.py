@@ -15,8 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from rfjax.model.kernels import Kernel
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array
+from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule, normal_pdf
-from rfjax.numerics.series import moving_part, series
+from rfjax.numerics.series import moving_leaves, put, series, take
 
 ORDER = 8  # nodes in a panel
 
@@ -50,12 +51,11 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
     branch, index = jnp.divmod(index, pieces**teacher.integrals)
     rule = Rule(ORDER, pieces, index, branch)
     law = teacher.law(overlap, norm, intercept, lambda gain: kernel.bends(v * gain**2), rule)
-    t, dt, (z, g, c) = jax.vmap(partial(kernel.nodes, rule=rule))(
-        law.centre, law.spread, law.edges, v * law.gain**2
-    )
-    gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
-    density = law.density(t, gain * norm / law.spread[:, None, None])
-    p, s, h, ss, sh, hh = (weight * x for x in density)
+    nodes = jax.vmap(partial(kernel.nodes, rule=rule))
+    t, dt, (z, g, c) = stored(nodes(*stored((law.centre, law.spread, law.edges, v * law.gain**2))))
+    gain, weight = law.gain[:, None, None], stored(dt * normal_pdf(t))
+    density = law.density(t, stored(gain * norm / law.spread[:, None, None]))
+    p, s, h, ss, sh, hh = stored([weight * x for x in density])
     loss = kernel.value_at_nodes(z, g)
     g, c, total = gain * g, gain**2 * c, jnp.sum  # c = g′
 
@@ -97,7 +97,7 @@ def _integrate(point: Array, integral: Integral, columns: int) -> Array:
     sums = series(partial(_table, columns=columns), 7 * columns, (point, integral), count)
     sums = jnp.where((mirrored > 0) & _ODD[:, :columns], 0.0, sums.reshape(7, columns))
     mass = sums[-1, 0]
-    return jnp.where(np.arange(7)[:, None] < 6, sums / mass, sums * (1 + mirrored))
+    return stored(jnp.where(np.arange(7)[:, None] < 6, sums / mass, sums * (1 + mirrored)))
 
 
 @jax.custom_jvp
@@ -117,11 +117,10 @@ def _(primals: tuple[Array, Integral], tangents: Any) -> tuple[Array, Array]:
         if isinstance(tangents[0], SymbolicZero)
         else sum(table[:, 1 + i] * tangents[0][i] for i in range(4))
     )
-    parameters, direction, rebuild = moving_part(integral, tangents[1])
-    if parameters:
+    if moving := moving_leaves(tangents[1]):
         change += jax.jvp(
-            lambda moved: _integrate(point, rebuild(integral, moved), 1)[:, 0],
-            (parameters,),
-            (direction,),
+            lambda moved: _integrate(point, put(integral, moving, moved), 1)[:, 0],
+            (take(integral, moving),),
+            (take(tangents[1], moving),),
         )[1]
-    return table[:, 0], change
+    return table[:, 0], stored(change)

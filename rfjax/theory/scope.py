@@ -13,6 +13,7 @@ from rfjax.model.part import Part
 from rfjax.model.teachers import Classification
 from rfjax.numerics.arrays import Array, freeze_unless, is_traced, namespace
 from rfjax.numerics.programs import prepare_jax
+from rfjax.numerics.batching import Job
 
 
 class Query(Part):
@@ -54,5 +55,5 @@ def answer(function: Callable[[Query], Array], query: Query) -> jax.Array:
     needed = query.unchecked(teacher=teacher, defined=1.0)
     if is_traced(defined):
         needed = needed.unchecked(defined=1.0 * defined)
-    values = needed.map_points(_guarded(function), 1, teacher.cost)[0]
+    values = needed.map_points(Job(_guarded(function), 1, teacher.cost))[0]
     return jax.device_put(namespace(values, defined).where(defined, values, np.nan))

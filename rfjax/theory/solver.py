@@ -1,9 +1,8 @@
-"""Newton's method on the saddle equations, with continuation as its safeguard.
+"""Solve the saddle equations by Newton's method, with continuation as its safeguard.
 
-A step in τ and the outer variables together is the outer Newton step, differentiated through the
-inner sup. It starts from the squared loss's solution. If that fails, it follows the solution from
-a large ridge and a blurred loss down to the problem. Then it doubles the quadrature until the
-solution stops moving, so convergence covers the integrals too.
+It starts from a guess. If that fails, it follows the solution from a large ridge and a blurred loss
+down to the problem. Then it doubles the quadrature until the solution stops moving, so convergence
+covers the integrals too.
 """
 
 from collections.abc import Callable
@@ -16,15 +15,15 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.linear import linear_solve
-from rfjax.numerics.roots import with_derivative
-from rfjax.theory.saddle import Saddle, Setting, State, curvature_shift, equations
+from rfjax.numerics.fusion import stored
+from rfjax.theory.guess import Trail, first_guess
+from rfjax.theory.newton import Step, advance, newton_step
+from rfjax.theory.saddle import Saddle, Setting, State
 
 TOLERANCE = 1e-5  # on the last step, which is then taken: the error left is near its square
 MAX_PIECES = 32
 MAX_STEPS = 400
 JITTER = 1e-10  # times the labels' size; it moves a regular solution by its square
-_ROUNDING = 2e-16 * np.eye(4)[:, 1::2]  # in the two equations that are logarithms
 
 
 class Solution(NamedTuple):
@@ -38,46 +37,22 @@ class Solution(NamedTuple):
     by_jitter: Array
 
 
-def _first_guess(saddle: Saddle, moments: tuple, steepness: Array, jitter: Array) -> Array:
-    """The solution for a squared loss this steep, on half the data if ours is one-sided."""
-    mean, covariance, spread = moments
-    power = spread + (1 - saddle.has_intercept) * mean**2
-    spectrum, alpha, shift = saddle.spectrum, saddle.samples_per_dim, curvature_shift(saddle)
-    low, high = saddle.kernel.minimisers()
-    active = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), 1.0, 0.5)
+class _Path(NamedTuple):
+    """From an easy problem at 0 to the real one at 1: their log ridge and jitter, and guesses."""
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        tau = jnp.exp(middle) - shift
-        above = tau * (1 / steepness + spectrum.response(saddle.ridge, tau)[1] / alpha) > active
-        return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
-
-    _, log_tau = lax.fori_loop(0, 16, halve, (jnp.log(shift), jnp.log(shift + steepness)))
-    tau = jnp.exp(log_tau) - shift
-    (stiffness, v), (bias, dv) = with_derivative(lambda t: spectrum.response(saddle.ridge, t), tau)
-    drive = tau * covariance / (stiffness + spectrum.coupling() * tau)
-    overlap, intercept = spectrum.coupling() * drive, mean * saddle.has_intercept
-    misfit = power - 2 * overlap * covariance + overlap**2
-    feedback = -dv / alpha * active / (1 / steepness + v / alpha) ** 2
-    variance = overlap * drive * bias + feedback * jnp.maximum(misfit + jitter**2, 1e-4 * power)
-    variance /= jnp.maximum(1 - feedback, jnp.where(active < 1, 0.2, 0.01))
-    # A one-sided loss does not hold wide margins back, so its weights are larger.
-    return jnp.stack([drive / active, jnp.log(variance / active) / 2, intercept, log_tau])
-
-
-def _advance(x: Array, step: Array) -> Array:
-    """Take a step. M and b keep pace with β, as they do where the whole solution is rescaled."""
-    growth = step[1]
-    stretch = jnp.where(jnp.abs(growth) < 1e-8, 1.0, jnp.expm1(growth) / growth)
-    return x + step * jnp.stack([stretch, 1.0, stretch, 1.0])
+    start: Array
+    end: Array
+    easy_guess: Array
+    guess: Array
 
 
 class _Search(NamedTuple):
-    """The iteration's memory. The path runs from an easy problem at 0 to the real one at 1."""
+    """The iteration's memory."""
 
     x: Array
-    place: Array
+    place: Array  # on the path
     tries: Array  # steps at this place, or −1 once the real problem is solved
+    borrowed: Array  # 1 while x stems from a neighbour's solution
     # The last point that was solved on the path, the path's direction there, and the next stride.
     anchor: Array
     anchor_place: Array
@@ -88,111 +63,102 @@ class _Search(NamedTuple):
     # What the last step found.
     length: Array
     verified: Array
-    state: Array  # columns: `state`, `by_ridge` and `by_jitter` of a `Solution`
+    states: Array
 
 
-def solve(saddle: Saddle, wanted: Array) -> Solution:
-    """Solve the saddle equations at a ridge above 0, unless the point is not `wanted`."""
-    teacher, spectrum = saddle.teacher, saddle.spectrum
-    moments = teacher.label_moments()
-    largest, coupling = spectrum.extremes()[1], spectrum.coupling()
+def _prepare(saddle: Saddle) -> tuple[Saddle, Setting, _Path]:
+    """Fit the solver's choices to the sizes of the labels, the features and the loss."""
+    teacher, largest = saddle.teacher, saddle.spectrum.extremes()[1]
+    moments, mirrored = stored(teacher.label_moments()), teacher.is_symmetric()
     # An intercept absorbs the mean of real labels, which then counts only through its rounding.
     absorbed = (saddle.has_intercept > 0) & (teacher.task == "regression")
     scale = jnp.sqrt(moments[2] + jnp.where(absorbed, 1e-8, 1.0) * moments[0] ** 2) + 1e-30
-    mirrored = teacher.is_symmetric()
     # By symmetry the intercept is 0.
     saddle = saddle.unchecked(has_intercept=jnp.where(mirrored, 0.0, saddle.has_intercept))
     # A huge ridge shrinks the predictions, and the jitter must stay far below them, but above the
     # rounding of an intercept.
-    shrinkage = jnp.clip(
-        1e-3 * saddle.ridge / largest, 1.0, jnp.where(saddle.has_intercept, 10, 1e6)
-    )
-    jitter = JITTER * scale / shrinkage
+    most = jnp.where(saddle.has_intercept, 10, 1e6)
+    jitter = JITTER * scale / jnp.clip(1e-3 * saddle.ridge / largest, 1.0, most)
     # The curvature of the squared loss that pulls as hard as ours on a prediction of 0.
     misfits = np.array([-0.01] if teacher.task == "classification" else [-1.0, 1.0]) * scale
     steepness = jnp.abs(saddle.kernel.slope(misfits)).max() / scale
-    steepness = jnp.where(steepness > 0, steepness, 1 / scale)
-    easy_ridge = largest * steepness
-    end, start = ends = jnp.log(jnp.array([[saddle.ridge, jitter], [easy_ridge, scale]]))
-    setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, 1.0, 1.0 * mirrored)
-    first, easy = jax.vmap(
-        lambda ridge, jitter: _first_guess(
-            saddle.unchecked(ridge=ridge), moments, steepness, jitter
-        )
-    )(*jnp.exp(ends).T)
+    steepness = stored(jnp.where(steepness > 0, steepness, 1 / scale))
+    # At the interpolation threshold a tiny ridge magnifies the quadrature's error.
+    critical = jnp.abs(saddle.spectrum.rank() / saddle.samples_per_dim - 1) < 1e-4
+    pieces = jnp.where(critical & (saddle.ridge < 1e-9 * largest), 4.0, 1.0)
+
+    def guess(ridge: Array, jitter: Array) -> Array:
+        return first_guess(saddle.unchecked(ridge=ridge), moments, steepness, jitter)
+
+    ends = jnp.array([[largest * steepness, scale], [saddle.ridge, jitter]])
+    setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, pieces, 1.0 * mirrored)
+    return saddle, *stored((setting, _Path(*jnp.log(ends), *jax.vmap(guess)(*ends.T))))
+
+
+def _follow(path: _Path, search: _Search, step: Step, arrived: Array) -> _Search:
+    """Take the step, or move along the path: on after a success, and back after a failure."""
+    place, tries, lost = search.place, search.tries, search.anchor_place < 0
+    passed = (place < 1) & (step.length < 0.1)
+    patience = jnp.where(lost, jnp.where(place == 1, 45, 100), jnp.where(place == 1, 10, 6))
+    stuck = ~jnp.isfinite(step.length) | ((tries >= 2) & step.jumps) | (tries >= patience)
+    # A neighbour's solution that does not help at once is dropped, so it cannot cause a failure.
+    misled = (search.borrowed > 0) & ~arrived & ~(step.length < 0.5 ** (tries + 1))
+    failed = ~arrived & ~passed & ~misled & stuck
+
+    # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
+    span, tau = path.end - path.start, State(*step.states[:, 0]).mean_curvature
+    shifting = (1 - tau * jnp.exp(-step.moved[3])) * span[0]
+    direction = (step.drift * span).sum(1) + shifting * (np.arange(4) == 3)
+    anchor = jnp.where(passed, step.moved, search.anchor)
+    anchor_place = jnp.where(passed, place, search.anchor_place)
+    direction = jnp.where(passed, direction, search.direction)
+    growth = jnp.where(passed & (tries < 3), 2.0, jnp.where(failed & ~lost, 0.25, 1.0))
+    stride = jnp.minimum(search.stride * growth, 1 - anchor_place)
+    target = jnp.where(stride >= 1 - anchor_place, 1.0, anchor_place + stride)
+    restart, leaves = stored((failed & lost, passed | failed))
+    predicted = jnp.where(restart, path.easy_guess, advance(anchor, stride * direction))
+    return search._replace(
+        x=jnp.where(misled, path.guess, jnp.where(leaves, predicted, step.moved)),
+        place=jnp.where(restart, 0.0, jnp.where(leaves, target, place)),
+        tries=jnp.where(arrived, -1.0, jnp.where(leaves | misled, 0.0, tries + 1)),
+        borrowed=search.borrowed * ~(arrived | misled),
+        anchor=anchor,
+        anchor_place=anchor_place,
+        direction=direction,
+        stride=stride,
+    )
+
+
+def _is_confirmed(step: Step, earlier: Array, scale: Array) -> Array:
+    """Whether a step is sound, and leaves the training errors of the `earlier` states unmoved."""
+    states = State(*step.states[:, 0]), State(*earlier[:, 0])
+    now, before = jnp.array([[state.train_loss, state.train_error] for state in states])
+    floor = 1e-4 * jnp.minimum(scale, 1.0) ** 2
+    unmoved = jnp.abs(now - before) < (TOLERANCE + step.rounding) * (jnp.abs(now) + floor)
+    return unmoved.all() & (step.mass_error < 1e-7 + step.rounding) & (step.noise < TOLERANCE)
+
+
+def solve(saddle: Saddle, wanted: Array, trail: Trail) -> tuple[Solution, Trail]:
+    """Solve the saddle equations at a ridge above 0, unless the point is not `wanted`."""
+    saddle, setting, path = _prepare(saddle)
+    coarsest = setting.pieces
 
     def iterate(search: _Search) -> _Search:
-        x, place, tries = search.x, search.place, search.tries
-
-        def system(y: Array) -> tuple[Array, Array]:
-            ridge, jitter = jnp.exp(y[4:])
-            here = setting._replace(jitter=jitter, pieces=search.pieces)
-            values = equations(y[:4], saddle.unchecked(ridge=ridge), here)
-            return values, values
-
-        logs = end + (1 - place) * (start - end)
-        jacobian, values = jax.jacfwd(system, has_aux=True)(jnp.append(x, logs))
-        # Columns: the Newton step, and how the solution moves with log λ and with log jitter.
-        causes = jnp.column_stack([values, jacobian[:, 4:]])
-        moves = -linear_solve(jacobian[:4, :4], jnp.column_stack([causes[:4], _ROUNDING]))
-        moves, noise = moves[:, :3], jnp.abs(moves[1::2, 3:]).max()
-        step, state = moves[:, 0], State(*values[4:])
-
-        blurred = jnp.sqrt(state.orthogonal_norm**2 + jnp.exp(2 * logs[1]))
-        reach = jnp.maximum(jnp.abs(state.overlap) + blurred, scale)
-        units = jnp.array([[blurred, 1.0, blurred, 1.0], [3 * reach, 1.5, reach, 3.0]])
-        length, excess = (jnp.abs(step * jnp.stack([coupling, 1.0, 1.0, 1.0])) / units).max(1)
-        moved = _advance(x, step / jnp.maximum(excess, 1.0))
-
+        logs = path.end + (1 - search.place) * (path.start - path.end)
+        step = newton_step(saddle, setting._replace(pieces=search.pieces), search.x, logs)
         checking = search.pieces > coarsest
-        # Where β is as small as the jitter, few digits of M and b are left to resolve it.
-        offsets = jnp.abs(state.overlap) + jnp.abs(state.intercept) + 0.01 * scale
-        rounding = jnp.minimum(1e-11 * offsets / blurred, 1e-2)
-        arrived = (place == 1) & (length < jnp.where(checking, TOLERANCE, 3e-4) + rounding)
-        passed = (place < 1) & (length < 0.1)
-        lost = search.anchor_place < 0
-        patience = jnp.where(lost, jnp.where(place == 1, 45, 100), jnp.where(place == 1, 10, 6))
-        # With no data near a kink, the intercept only jumps to and fro across it.
-        jumping = (tries >= 2) & (jnp.abs(step[2]) > 1e9 * reach)
-        failed = ~arrived & ~passed & (~jnp.isfinite(length) | jumping | (tries >= patience))
-
-        # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
-        shifting = (1 - state.mean_curvature * jnp.exp(-x[3])) * (end - start)[0]
-        direction = (moves[:, 1:] * (end - start)).sum(1) + shifting * (np.arange(4) == 3)
-        anchor = jnp.where(passed, moved, search.anchor)
-        anchor_place = jnp.where(passed, place, search.anchor_place)
-        direction = jnp.where(passed, direction, search.direction)
-        growth = jnp.where(passed & (tries < 3), 2.0, jnp.where(failed & ~lost, 0.25, 1.0))
-        stride = jnp.minimum(search.stride * growth, 1 - anchor_place)
-        target = jnp.where(stride >= 1 - anchor_place, 1.0, anchor_place + stride)
-        restart = failed & lost
-        predicted = jnp.where(restart, easy, _advance(anchor, stride * direction))
-
-        states = causes[4:] + sum(jacobian[4:, i, None] * moves[i] for i in range(4))
-        # Doubling the quadrature must leave both the point and the training errors where they were.
-        now, before = State(*states[:, 0]), State(*search.state[:, 0])
-        errors = jnp.array([[x.train_loss, x.train_error] for x in (now, before)])
-        floor = 1e-4 * jnp.minimum(scale, 1.0) ** 2
-        settled = jnp.abs(errors[0] - errors[1]) < (TOLERANCE + rounding) * (abs(errors[0]) + floor)
-        unmoved = checking & (tries == 0) & settled.all()
-        sound = (jnp.abs(state.mass - 1) < 1e-7 + rounding) & (noise < TOLERANCE)
-        return _Search(
-            jnp.where(passed | failed, predicted, moved),
-            jnp.where(restart, 0.0, jnp.where(passed | failed, target, place)),
-            jnp.where(arrived, -1.0, jnp.where(passed | failed, 0.0, tries + 1)),
-            anchor,
-            anchor_place,
-            direction,
-            stride,
-            search.pieces,
-            search.steps + 1,
-            length,
-            1.0 * (arrived & unmoved & sound),
-            states,
+        close = step.length < jnp.where(checking, TOLERANCE, 3e-4) + step.rounding
+        arrived = (search.place == 1) & close
+        at_once = arrived & checking & (search.tries == 0)
+        return _follow(path, search, step, arrived)._replace(
+            steps=search.steps + 1,
+            length=step.length,
+            verified=1.0 * (at_once & _is_confirmed(step, search.states, setting.scale)),
+            states=step.states,
         )
 
     def unfinished(search: _Search) -> Array:
-        affordable = (search.pieces / coarsest) ** teacher.integrals <= MAX_PIECES
+        affordable = (search.pieces / coarsest) ** saddle.teacher.integrals <= MAX_PIECES
         return wanted & (search.verified == 0) & affordable & (search.steps < MAX_STEPS)
 
     def refine(search: _Search) -> _Search:
@@ -200,18 +166,19 @@ def solve(saddle: Saddle, wanted: Array) -> Solution:
         search = search._replace(
             pieces=2 * search.pieces, tries=tries, anchor_place=-1.0, stride=0.05
         )
-        return _while(
-            lambda search: (search.tries >= 0) & (search.steps < MAX_STEPS), iterate, search
-        )
+        return _while(lambda s: (s.tries >= 0) & (s.steps < MAX_STEPS), iterate, search)
 
-    # At the interpolation threshold a tiny ridge magnifies the quadrature's error.
-    critical = jnp.abs(spectrum.rank() / saddle.samples_per_dim - 1) < 1e-4
-    coarsest = jnp.where(critical & (saddle.ridge < 1e-9 * largest), 4.0, 1.0)
-    blank = jnp.zeros((len(State._fields), 3))
-    begun = _Search(first, 1.0, 0.0, first, 0.0, first, 0.0, coarsest / 2, 0.0, 0.0, 0.0, blank)
+    coupling = saddle.spectrum.coupling()
+    size = jnp.abs(coupling * path.guess[0]) + jnp.exp(path.guess[1])
+    units = stored(jnp.stack([size / (coupling + 1e-100), 1.0, size, 1.0]))
+    near = trail.corrected(path.guess, units)
+    borrowed = jnp.isfinite(near).all()
+    x, blank = jnp.where(borrowed, near, path.guess), jnp.zeros((len(State._fields), 3))
+    begun = _Search(x, 1.0, 0.0, borrowed, x, 0.0, x, 0.0, coarsest / 2, 0.0, 0.0, 0.0, blank)
     found = _while(unfinished, refine, begun)
     setting = setting._replace(pieces=found.pieces)
-    return Solution(found.x, setting, found.length, found.verified, *found.state.T)
+    solution = Solution(found.x, setting, found.length, found.verified, *found.states.T)
+    return solution, trail.extended(jnp.where(found.verified, path.guess, jnp.nan), found.x, units)
 
 
 def _while(condition: Callable, body: Callable, start: _Search) -> _Search:

@@ -11,6 +11,9 @@ from jax.flatten_util import ravel_pytree
 from rfjax.model.part import Part, number
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import Array, detach, freeze_unless, is_traced, zero_where
+from rfjax.numerics.batching import Job
+from rfjax.numerics.fusion import stored
+from rfjax.theory.guess import Trail
 from rfjax.theory.implicit import following
 from rfjax.theory.saddle import Saddle, Setting, State
 from rfjax.theory.solver import Solution, solve
@@ -70,7 +73,7 @@ def _limit(solution: Solution, ridgeless: Array, critical: Array) -> State:
     grows |= critical & noisy & _among("orthogonal_norm", "weight_norm")
     vanishes = (power > 0.005) | fitted | (critical & ~noisy & _among("orthogonal_norm"))
     finite = zero_where(vanishes, solution.state)
-    return State(*jnp.where(grows & ~vanishes, _HUGE * value / scale, finite))
+    return State(*stored(jnp.where(grows & ~vanishes, _HUGE * value / scale, finite)))
 
 
 def _values(saddle: Saddle, solution: Solution, critical: Array) -> Array:
@@ -112,13 +115,13 @@ class _Solved(Part):
 
 _STATE = np.zeros(len(State._fields))
 _BLANK = Solution(np.zeros(4), Setting(0.0, 0.0, 0.0, 0.0, 0.0), 0.0, 0.0, _STATE, _STATE, _STATE)
-_WIDTH = len(Values._fields)
+_WIDTH, _TRAIL = len(Values._fields), 4 * len(Trail._fields)
 
 
-def _solve_point(point: _Unsolved) -> Array:
-    regular, critical = _regular(point.saddle)
-    solution = solve(regular, point.wanted > 0)
-    return jnp.append(_values(point.saddle, solution, critical), ravel_pytree(solution)[0])
+def _solve_point(point: _Unsolved, trail: Array) -> Array:
+    regular, critical = stored(_regular(point.saddle))
+    solution, trail = solve(regular, point.wanted > 0, Trail(*trail.reshape(-1, 4)))
+    return ravel_pytree((_values(point.saddle, solution, critical), solution, trail))[0]
 
 
 def _differentiate_point(point: _Solved) -> Array:
@@ -135,8 +138,8 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     """
     cost, traced = saddle.teacher.cost, is_traced(saddle)
     width = _WIDTH + traced * sum(map(np.size, jax.tree.leaves(_BLANK)))
-    rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(_solve_point, width, cost)
+    rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(Job(_solve_point, width, cost, _TRAIL))
     if not traced:
         return Values(*rows)
     solved = _Solved(saddle, rows[_WIDTH:].transpose(*range(1, rows.ndim), 0))
-    return Values(*solved.map_points(_differentiate_point, _WIDTH, cost))
+    return Values(*solved.map_points(Job(_differentiate_point, _WIDTH, cost)))

@@ -11,6 +11,7 @@ from rfjax.model.links import as_link, prepare_link
 from rfjax.model.part import number
 from rfjax.model.teachers.base import FINE, Bends, Density, Law, Teacher, along, sharp_places
 from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
 
 
@@ -112,14 +113,14 @@ class Classification(Teacher):
         """The law of y·prediction, for training labels `y` that stem from the true `label`."""
         size = jnp.sqrt(overlap**2 + norm**2)
         # Given t, the field s has the mean lean·t and the deviation doubt.
-        lean, doubt = jnp.sign(y) * overlap / size, norm / size
+        lean, doubt, across = stored((jnp.sign(y) * overlap / size, norm / size, -overlap / size))
         inner = rule.nested().nested() if self.noisy else rule.nested()
 
         def density(t: Array, share: Array) -> Density:
             # s and h are a rotation of t and an independent normal ζ.
-            s, h, across = along(t, lean) * t, share * t, -overlap / size
+            s, h = along(t, lean) * t, share * t
             moments = self._chance_moments(along(t, label), s, doubt, inner)
-            p, first, second = (along(t, weight) * moment for moment in moments)
+            p, first, second = stored([along(t, weight) * moment for moment in moments])
             ps, ph = s * p + doubt * first, h * p + across * first
             ps_other, ph_other = s * first + doubt * second, h * first + across * second
             return Density(
