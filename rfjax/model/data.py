@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rfjax.model.part import Part, number
-from rfjax.model.teachers import Bends, Density, Law, Teacher, along, gaussian_mixture
+from rfjax.model.teachers import Density, Law, Learner, Outer, Teacher, along, gaussian_mixture
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.quadrature import Rule, normal_cdf
 
@@ -43,6 +43,7 @@ class DataTeacher(Teacher):
 
     cells: Cells
     rows: Rows | None = None
+    branches: ClassVar[int] = CELLS // 8  # eight cells' nodes stay in a CPU's nearest cache
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
@@ -82,7 +83,12 @@ class DataTeacher(Teacher):
     def _spread(self, slope: Array, norm: Array) -> Array:
         return jnp.sqrt((slope * self.cells.deviation) ** 2 + self.cells.noise**2 + norm**2)
 
-    def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
+    def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
+        some = self.cells.map_numbers(lambda _, x: jnp.reshape(x, (self.branches, -1))[rule.branch])
+        return self.unchecked(cells=some)._law(learner, rule)
+
+    def _law(self, learner: Learner, rule: Rule) -> Law:
+        overlap, norm, intercept, _ = learner
         centre, gain, slope = self._argument(overlap, intercept)
         spread, variance = self._spread(slope, norm), self.cells.deviation**2
         columns = self.cells.weight, self.cells.field, variance, gain * slope * variance / spread

@@ -13,6 +13,7 @@ from rfjax.model.functions import Function, as_function
 from rfjax.model.part import Part, number, pointwise
 from rfjax.numerics.arrays import Array, is_traced
 from rfjax.numerics.breaks import GRID
+from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule, normal_cdf, normal_pdf
 
 _STEP = np.array([-7.2, -2.8, 0.0, 2.8, 7.2])
@@ -48,14 +49,14 @@ class Probits(Link):
         return self.smoothed(1.0, field, 0.0, Rule(1))[0]
 
     def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
-        chance, lift, bend = 0.0, 0.0, 0.0
-        for weight, width in zip(self.weights, self.widths, strict=True):
-            per_width = label * jax.lax.rsqrt(sd**2 + width**2 + 1e-100)
-            score, reach = per_width * mean, per_width * sd
-            chance += weight * normal_cdf(score)
-            lift += weight * reach * normal_pdf(score)
-            bend -= weight * reach**2 * score * normal_pdf(score)
-        return chance, lift, chance + bend
+        label, mean = jnp.broadcast_arrays(label, mean)
+        per_width = stored(jax.lax.rsqrt(sd**2 + self.widths**2 + 1e-100))
+        score, reach = per_width[:, None] * stored(label * mean, flat=True), per_width * sd
+        chance, density = stored((normal_cdf(score), normal_pdf(score)))
+        chance = self.weights @ chance
+        lift, bend = (self.weights * reach) @ density, (self.weights * reach**2) @ (score * density)
+        chance, lift, bend = (x.reshape(mean.shape) for x in (chance, lift, bend))
+        return chance, label * lift, chance - bend
 
     def edges(self, sd: Array) -> Array:
         # The outer edges follow the widest tail.
@@ -100,7 +101,8 @@ class CustomLink(Link):
         noise, weights = rule.normal((self.function.edges - mean) / jnp.maximum(sd, 1e-50))
         chance = self(mean + sd * noise)
         weighted = weights * jnp.where(jnp.asarray(label)[..., None] > 0, chance, 1 - chance)
-        return tuple((noise**power * weighted).sum(-1) for power in range(3))
+        ones = np.ones(noise.shape[-1])  # as a product, a long sum can stay in one kernel
+        return tuple(noise**power * weighted @ ones for power in range(3))
 
     def edges(self, sd: Array) -> Array:
         breaks, bends = self.function.breaks, self.function.bends

@@ -110,6 +110,15 @@ class SquaredHinge(Loss):
         return polyline(task, r=(0, 0), slopes=(0, 0), tails=(1, 0))
 
 
+def _softplus(x: Array) -> Array:
+    """log(1 + exp(x)), by the series of artanh: a CPU would take logarithms one at a time."""
+    tail = jnp.exp(jnp.where(x > 0, -x, x))
+    u, series = tail / (2 + tail), 0.0
+    for power in range(33, 0, -2):
+        series = series * u**2 + 2 / power
+    return jnp.where(x > 0, x, 0.0) + u * series
+
+
 class _ExponentialTail(Loss, Curve):
     """A loss that falls like exp(−margin), and is its own kernel."""
 
@@ -124,7 +133,7 @@ class _ExponentialTail(Loss, Curve):
     def _tail_root(self, x: Array, v: Array) -> Array:
         """Nearly the root of z − v·exp(−z) = x, from Winitzki's form of Lambert's W."""
         log_v = jnp.log(v)
-        soft = jax.nn.softplus(log_v - x)
+        soft = _softplus(log_v - x)
         step = soft * (1 - jnp.log(1 + soft) / (2 + soft))
         return jnp.where(step > 1, log_v - jnp.log(step), x + step)
 
@@ -137,7 +146,7 @@ class Logistic(_ExponentialTail):
     """log(1 + exp(−margin))."""
 
     def value(self, z: Array) -> Array:
-        return jax.nn.softplus(-z)
+        return _softplus(-z)
 
     def slope(self, z: Array) -> Array:
         return -jax.nn.sigmoid(-z)

@@ -5,6 +5,7 @@ one kernel compiles three times faster and runs three times faster.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,9 +27,10 @@ def _is_inline(step: JaxprEqn) -> bool:
     if inner := list(jaxprs_in_params(step.params)):
         return all(map(_is_self_contained, inner))
     if name == "dot_general":
-        ranks = sorted(sum(side > 1 for side in shape) for shape in shapes)
-        return ranks == [1, 2] or (ranks[1] < 2 and max(map(max, shapes)) < LONG_REDUCTION)
-    if name.startswith(("reduce", "cum")):
+        fewer, more = sorted(sum(side > 1 for side in shape) for shape in shapes)
+        if more > 1:
+            return fewer < 2 and not step.params["dimension_numbers"][1][0]
+    if name.startswith(("reduce", "cum", "dot")):
         operand = step.invars[0].aval
         return operand.size < LONG_REDUCTION or not jnp.issubdtype(operand.dtype, jnp.floating)
     known = hasattr(lax, f"{name}_p") or name in ("add_any", "stop_gradient", "stack", "unstack", "xla_metadata_value")
@@ -62,9 +64,11 @@ def in_turn(function: Callable[[Array, Array], Array], carried: int, rows: Array
     return set_xla_metadata(loop(rows), xla_cpu_small_call="true", inlineable="false")
 
 
-_barrier = jax.jit(lax.optimization_barrier)
+@partial(jax.jit, static_argnums=1)
+def _barrier(values: Any, flat: bool) -> Any:
+    return jax.tree.map(jnp.ravel if flat else jnp.asarray, lax.optimization_barrier(values))
 
 
-def stored(values: Any) -> Any:
+def stored(values: Any, flat: bool = False) -> Any:
     """The same values, computed once."""
-    return set_xla_metadata(_barrier(values), inlineable="false")
+    return set_xla_metadata(_barrier(values, flat), inlineable="false")

@@ -66,16 +66,20 @@ class Rule(NamedTuple):
         return nodes.reshape(flat), (widths * weights * normal_pdf(nodes)).reshape(flat)
 
 
-def sort(values: Array, keys: Array = None) -> Array:
-    """Sort the last axis, by `keys` if given. For few values, counting beats XLA's sort tenfold."""
-    values = stored(values)
-    keys = lax.stop_gradient(values if keys is None else keys)
-    place = np.arange(keys.shape[-1], dtype=np.int32)
-    if len(place) > 48:
-        return jnp.take_along_axis(values, jnp.broadcast_to(jnp.argsort(keys), values.shape), -1)
+def argsort(keys: Array) -> Array:
+    """The stable order of the last axis. For few keys, counting beats XLA's sort tenfold."""
+    keys, place = stored(lax.stop_gradient(keys)), np.arange(keys.shape[-1], dtype=np.int32)
+    if len(place) > 160:
+        return jnp.argsort(keys)
     mine, other = keys[..., None, :], keys[..., :, None]
     rank = ((other < mine) | ((other == mine) & (place[:, None] < place))).sum(-2, dtype=np.int32)
-    return jnp.where(rank[..., None] == place, values[..., None], 0.0).sum(-2)
+    return ((rank[..., None] == place) * place[:, None]).sum(-2, dtype=np.int32)
+
+
+def sort(values: Array, keys: Array = None) -> Array:
+    """Sort the last axis, by `keys` if given."""
+    order = jnp.broadcast_to(argsort(values if keys is None else keys), values.shape)
+    return stored(jnp.take_along_axis(stored(values), order, -1, mode="promise_in_bounds", wrap_negative_indices=False))
 
 
 def normal_pdf(t: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rfjax.numerics.arrays import Array
+from rfjax.numerics.quadrature import argsort
 
 
 def with_derivative(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
@@ -65,11 +66,11 @@ def crossings(function: Callable[[Array], Array], grid: Array, count: int) -> Ar
     """Up to `count` places on `grid`'s span where any output of `function` changes sign.
 
     `function` maps n points to an (n, outputs) array. Those nearest 0 come first, and unused
-    places are spread over the span. The result has no derivative.
+    places are infinite. The result has no derivative.
     """
     positive = lax.stop_gradient(function(grid)) > 0
     changes = positive[1:] != positive[:-1]
-    order = jnp.argsort(jnp.abs(lax.stop_gradient(grid[1:] + grid[:-1])))
+    order = argsort(jnp.abs(grid[1:] + grid[:-1]))
     seen = jnp.cumsum(changes[order].ravel())
     wanted = jnp.arange(1, count + 1)
     found = jnp.minimum(jnp.sum(seen < wanted[:, None], axis=1), seen.size - 1)
@@ -82,5 +83,4 @@ def crossings(function: Callable[[Array], Array], grid: Array, count: int) -> Ar
         return jnp.where(same, middle, ends[0]), jnp.where(same, ends[1], middle)
 
     root, _ = lax.fori_loop(0, 30, halve, lax.stop_gradient((grid[cell], grid[cell + 1])))
-    spare = (wanted - seen[-1] - 0.5) / jnp.maximum(count - seen[-1], 1)
-    return jnp.where(wanted <= seen[-1], root, 9.0 * spare - 4.5)
+    return jnp.where(wanted <= seen[-1], root, jnp.inf)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from rfjax.model.kernels import Kernel
-from rfjax.model.teachers import Teacher
+from rfjax.model.teachers import Learner, Teacher
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule, normal_pdf
@@ -45,30 +45,60 @@ class Integral(NamedTuple):
 _ODD = np.array([1, 0, 0, 0, 0, 0, 0])[:, None] != np.array([0, 0, 0, 1, 0])
 
 
-def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
+class _Panels(NamedTuple):
+    """For each branch, the edges of a teacher's outer integral, and the first of `count` panels."""
+
+    edges: Array
+    first: Array
+
+
+def _outer_panels(learner: Learner, integral: Integral) -> tuple[_Panels | None, Array]:
+    """Few of the edges that a teacher may need lie in range, and empty panels are skipped."""
+    teacher, kernel, pieces, _ = integral
+
+    def edges(branch: Array) -> Array | None:
+        rule = Rule(ORDER, pieces, branch=branch)
+        own = teacher.outer_edges(learner, kernel.bends, rule)
+        return None if own is None else rule.normal_edges(own)
+
+    if (ends := jax.vmap(edges)(np.arange(teacher.branches))) is None:
+        return None, 1
+    first, beyond = (ends == ends[:, :1]).sum(1) - 1, (ends < ends[:, -1:]).sum(1)
+    count = (beyond - first).max()
+    return _Panels(ends, jnp.minimum(first, ends.shape[1] - 1 - count)), count
+
+
+def _table(inputs: tuple, index: Array, columns: int) -> Array:
     """One term of the quadrature. A row holds a mean, then its derivatives in (M, β, b, V)."""
-    (overlap, norm, intercept, v), (teacher, kernel, pieces, _) = inputs
-    branch, index = jnp.divmod(index, pieces**teacher.integrals)
-    rule = Rule(ORDER, pieces, index, branch)
-    law = teacher.law(overlap, norm, intercept, lambda gain: kernel.bends(v * gain**2), rule)
+    learner, (teacher, kernel, pieces, _), panels, count = inputs
+    (_, norm, _, v), outer, terms = learner, None, pieces**teacher.integrals
+    panel = lax.div(index, terms)
+    rule = Rule(ORDER, pieces, lax.rem(index, terms), lax.div(panel, count))
+    if panels is not None:
+        start = panels.first[rule.branch] + lax.rem(panel, count)
+        ends = lax.dynamic_slice_in_dim(panels.edges[rule.branch], start, 2)
+        outer = stored(rule.nested().normal_panels(ends))
+    law = teacher.law(learner, outer, rule)
     nodes = jax.vmap(partial(kernel.nodes, rule=rule))
     t, dt, (z, g, c) = stored(nodes(*stored((law.centre, law.spread, law.edges, v * law.gain**2))))
     gain, weight = law.gain[:, None, None], stored(dt * normal_pdf(t))
     density = law.density(t, stored(gain * norm / law.spread[:, None, None]))
-    p, s, h, ss, sh, hh = stored([weight * x for x in density])
-    loss = kernel.value_at_nodes(z, g)
-    g, c, total = gain * g, gain**2 * c, jnp.sum  # c = g′
+    loss, g, c = kernel.value_at_nodes(z, g), gain * g, gain**2 * c  # c = g′
+    # The least that g′ is over all of a component.
+    even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
+    at_nodes = jnp.broadcast_arrays(*(weight * x for x in density), z, g, c, loss, even, gain)
+    p, s, h, ss, sh, hh, z, g, c, loss, even, gain = stored(at_nodes, flat=True)
+    total = jnp.sum
 
     # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.
     # Where a derivative in x would be a spike, integrate by parts: E[f′] = E[fh]/β.
     if teacher.task == "classification":
-        error, pull = 1.0 * (z < 0), gain * kernel.slope(0.0)
+        error, pull = 1.0 * (z < 0), gain * stored(kernel.slope(0.0))
         by_error = [total(error * x) / norm for x in (sh, hh - p, h, -pull * h)]
     else:
         error, rate = z**2, 2 * z * (1 - v * c)
         by_error = [total(rate * x) for x in (s, h, p, -g * p)]
     # Only what varies of g′ goes through that, or quadrature errors would swamp a small change.
-    even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
     rest, gc = (c - even) / norm, g * c
     slope, field, curvature, cs = total(g * p), total(g * s), total(c * p), total(c * s)
     by_square = [total(gc * s), total(gc * h), total(gc * p), -total(gc * g * p)]
@@ -93,8 +123,11 @@ def _table(inputs: tuple[Array, Integral], index: Array, columns: int) -> Array:
 
 def _integrate(point: Array, integral: Integral, columns: int) -> Array:
     teacher, _, pieces, mirrored = integral
-    count = pieces**teacher.integrals * jnp.where(mirrored > 0, 1, teacher.branches)
-    sums = series(partial(_table, columns=columns), 7 * columns, (point, integral), count)
+    learner = Learner(*point)
+    panels, count = _outer_panels(learner, integral)
+    terms = pieces**teacher.integrals * count * jnp.where(mirrored > 0, 1, teacher.branches)
+    inputs = learner, integral, panels, jnp.asarray(count, int)
+    sums = series(partial(_table, columns=columns), 7 * columns, inputs, terms)
     sums = jnp.where((mirrored > 0) & _ODD[:, :columns], 0.0, sums.reshape(7, columns))
     mass = sums[-1, 0]
     return stored(jnp.where(np.arange(7)[:, None] < 6, sums / mass, sums * (1 + mirrored)))

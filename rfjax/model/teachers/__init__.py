@@ -1,11 +1,11 @@
 """Teachers: how labels arise from a standard normal field."""
 
-from rfjax.model.teachers.base import Bends, Density, Law, Teacher, along, gaussian_mixture
+from rfjax.model.teachers.base import Density, Law, Learner, Outer, Teacher, along, gaussian_mixture
 from rfjax.model.teachers.classification import Classification
 from rfjax.model.teachers.regression import Regression
 
 __all__ = [
-    "Bends",
+    "Learner", "Outer",
     "Classification",
     "Density",
     "Law",

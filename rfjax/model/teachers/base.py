@@ -14,7 +14,7 @@ import numpy as np
 
 from rfjax.model.part import Part
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.quadrature import Rule
+from rfjax.numerics.quadrature import Rule, sort
 from rfjax.numerics.roots import crossings
 
 
@@ -45,8 +45,19 @@ class Law(NamedTuple):
     density: Callable[[Array, Array], Density]
 
 
-# Maps gains to the arguments (on a new last axis) at which the integrand is not smooth.
+class Learner(NamedTuple):
+    """The prediction is overlap·s + norm·h + intercept, and the envelope has this `step`."""
+
+    overlap: Array
+    norm: Array  # above 0
+    intercept: Array
+    step: Array
+
+
+# Maps steps to the arguments (on a new last axis) at which the envelope is not smooth.
 Bends = Callable[[Array], Array]
+# Nodes and weights of a standard normal variable, within one panel.
+Outer = tuple[Array, Array] | None
 
 
 class Teacher(Part):
@@ -83,9 +94,13 @@ class Teacher(Part):
         """Roughly the number of quadrature nodes, over that of one integral."""
         return 16 ** (self.integrals - 1)
 
+    def outer_edges(self, learner: Learner, bends: Bends, rule: Rule) -> Array | None:
+        """If the law is a mixture over a standard normal variable, where its panels should end."""
+        return None
+
     @abc.abstractmethod
-    def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
-        """The law of the loss's argument on a training sample. `norm` is above 0."""
+    def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
+        """The law of the loss's argument on a training sample, or its share at `outer`."""
 
     @abc.abstractmethod
     def label_moments(self) -> tuple[Array, Array, Array]:
@@ -124,7 +139,7 @@ def sharp_places(gaps: Callable[[Array], Array], known: Array, count: int) -> Ar
     def levels(x: Array) -> Array:
         return (gaps(x)[..., None] + np.array([-6.2, 0.0, 6.2])).reshape(len(x), -1)
 
-    return crossings(levels, jnp.sort(jnp.append(_SCAN, jnp.clip(known, -7.0, 7.0))), count)
+    return crossings(levels, sort(jnp.append(_SCAN, jnp.clip(known, -7.0, 7.0))), count)
 
 
 def gaussian_mixture(

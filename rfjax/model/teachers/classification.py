@@ -9,12 +9,13 @@ import numpy as np
 from rfjax.model.checks import FINITE, NON_NEGATIVE, Interval
 from rfjax.model.links import as_link, prepare_link
 from rfjax.model.part import number
-from rfjax.model.teachers.base import FINE, Bends, Density, Law, Teacher, along, sharp_places
+from rfjax.model.teachers.base import FINE, Bends, Density, Law, Learner, Outer, Teacher, along, sharp_places
 from rfjax.numerics.arrays import Array, is_traced
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
 
 
+import os; FLOOR=float(os.environ.get("FLOOR",.4))
 class Classification(Teacher):
     """Labels ±1 with P(y = +1) = link(signal·s + offset), then flipped with probability `flip`.
 
@@ -82,39 +83,35 @@ class Classification(Teacher):
         edges = prepare_link(self.link).edges(self.signal * sd)
         return (edges - self.offset) / jnp.maximum(self.signal, 1e-50)
 
-    def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
-        label = jnp.full(1, 1.0 - 2 * rule.branch)
+    def outer_edges(self, learner: Learner, bends: Bends, rule: Rule) -> Array | None:
         if not self.noisy:
-            return self._margins(label, label, np.ones(1), overlap, norm, intercept, rule)
-        size = jnp.sqrt(overlap**2 + norm**2)
+            return None
+        label, size = 1.0 - 2 * rule.branch, jnp.hypot(learner.overlap, learner.norm)
 
         def gaps(noise: Array) -> Array:
-            y = (label * (1 + self.noise * noise))[:, None]
-            return (y * intercept - bends(y[:, 0])) / (jnp.abs(y) * size + 1e-100)
+            y = label * (1 + self.noise * noise)
+            distance = (y * learner.intercept)[:, None] - bends(learner.step * y**2)
+            return distance / (jnp.abs(y) * size + 1e-100)[:, None]
 
-        # The margin's scale is |y|, so panels shrink geometrically towards y = 0.
-        graded = np.outer([-1.0, 1.0], np.geomspace(0.4, 2e-5, 8))
-        known = (np.append(graded, 0.0) - 1) / jnp.maximum(self.noise, 1e-50)
-        noise, weights = rule.nested().normal(known, sharp_places(gaps, known, 9))
-        y = label * (1 + self.noise * noise)
-        y = jnp.where(jnp.abs(y) < 1e-9, 1e-9, y)
-        return self._margins(label, y, weights, overlap, norm, intercept, rule)
+        # The margin's scale is |y|, so panels shrink geometrically towards y = 0, for as long as
+        # the loss's argument, or the step's pull on it, still moves.
+        graded = np.geomspace(0.4, 2e-5, 8)
+        moves = graded * (size + jnp.abs(learner.intercept) + jnp.sqrt(learner.step))
+        graded = jnp.where(moves > FLOOR / rule.pieces**2, graded, jnp.inf)
+        known = (jnp.concatenate([-graded, np.zeros(1), graded]) - 1) / jnp.maximum(self.noise, 1e-50)
+        return jnp.append(known, sharp_places(gaps, known, 9))
 
-    def _margins(
-        self,
-        label: Array,
-        y: Array,
-        weight: Array,
-        overlap: Array,
-        norm: Array,
-        intercept: Array,
-        rule: Rule,
-    ) -> Law:
-        """The law of y·prediction, for training labels `y` that stem from the true `label`."""
+    def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
+        y = label = jnp.full(1, 1.0 - 2 * rule.branch)
+        weight, inner = np.ones(1), rule.nested()
+        if outer is not None:
+            noise, weight = outer
+            y, inner = label * (1 + self.noise * noise), inner.nested()
+            y = jnp.where(jnp.abs(y) < 1e-9, 1e-9, y)
+        overlap, norm, intercept, _ = learner
         size = jnp.sqrt(overlap**2 + norm**2)
         # Given t, the field s has the mean lean·t and the deviation doubt.
         lean, doubt, across = stored((jnp.sign(y) * overlap / size, norm / size, -overlap / size))
-        inner = rule.nested().nested() if self.noisy else rule.nested()
 
         def density(t: Array, share: Array) -> Density:
             # s and h are a rotation of t and an independent normal ζ.
@@ -132,23 +129,28 @@ class Classification(Teacher):
                 h * ph + across * ph_other,
             )
 
-        steps = self.step_edges(doubt) / jnp.where(jnp.abs(lean) > 1e-30, lean, 1e-30)[:, None]
-        rare = jnp.minimum(jnp.abs(self.offset) / (self.signal + 1e-50), 6.0)
-        edges = rule.normal_edges(steps, shift=rare)
+        edges = self._edges(lean[:, None], doubt, rule)
         return Law(y * intercept, jnp.abs(y) * size, y, edges, density)
+
+    def _edges(self, lean: Array, doubt: Array, rule: Rule, *extra: Array) -> Array:
+        """Panel edges for a normal t, given which s has the mean lean·t and the deviation doubt."""
+        steps = self.step_edges(doubt) / jnp.where(jnp.abs(lean) > 1e-30, lean, 1e-30)
+        rare = jnp.minimum(jnp.abs(self.offset) / (self.signal + 1e-50), 6.0)
+        return rule.normal_edges(steps, *extra, shift=rare)
 
     def label_moments(self) -> tuple[Array, Array, Array]:
         chance, lift = self.chance(1.0, 0.0, 1.0)
         return 2 * chance - 1, 2 * lift, 4 * chance * (1 - chance) + self.noise**2
 
     def test_error(self, overlap: Array, orthogonal_norm: Array, intercept: Array) -> Array:
-        labels, norm = np.array([-1.0, 1.0]), jnp.maximum(orthogonal_norm, 1e-100)
-        law = self._margins(labels, labels, np.ones(2), overlap, norm, intercept, FINE)
-        limit = (-law.centre / law.spread)[:, None]
-        t, weights = FINE.normal_panels(
-            jnp.where(law.edges < limit, law.edges, jnp.maximum(limit, law.edges[:, :1]))
-        )
-        return jnp.sum(weights * law.density(t, 0.0).one)
+        norm = jnp.maximum(orthogonal_norm, 1e-100)
+        size = jnp.sqrt(overlap**2 + norm**2)
+        # The prediction is size·t + intercept.
+        lean, doubt, turn = stored((overlap / size, norm / size, -intercept / size))
+        edges = self._edges(lean, doubt, FINE, jnp.reshape(turn, 1))
+        t, weights = stored(FINE.normal_panels(edges))
+        wrong = jnp.repeat(jnp.where(edges[1:] <= turn, 1.0, -1.0), FINE.order)
+        return weights @ self.chance(wrong, lean * t, doubt)[0]
 
     def labels(self, field: Array, uniform: Array, normal: Array) -> tuple[Array, Array]:
         chance = prepare_link(self.link)(self.signal * field + self.offset)

@@ -13,6 +13,8 @@ from rfjax.model.teachers.base import (
     Bends,
     Density,
     Law,
+    Learner,
+    Outer,
     Teacher,
     gaussian_mixture,
     sharp_places,
@@ -59,26 +61,37 @@ class Regression(Teacher):
     def _link_edges(self) -> Array:
         return (self.link.edges - self.offset) / jnp.maximum(self.signal, 1e-50)
 
-    def law(self, overlap: Array, norm: Array, intercept: Array, bends: Bends, rule: Rule) -> Law:
-        if self.link.is_identity:  # the residual is Gaussian
-            bias = overlap - self.signal
-            spread = jnp.sqrt(bias**2 + norm**2 + self.noise**2)
+    def _residual(self, learner: Learner, s: Array) -> tuple[Array, Array]:
+        """Its mean and deviation, given s."""
+        mean = learner.overlap * s + learner.intercept - self._clean(s)
+        return mean, jnp.sqrt(learner.norm**2 + self.noise**2)
 
-            def density(t: Array, share: Array) -> Density:
-                lean, excess = bias / spread, t**2 - 1
-                seconds = 1 + lean**2 * excess, lean * share * excess, 1 + share**2 * excess
-                return Density(1.0, lean * t, share * t, *seconds)
+    def outer_edges(self, learner: Learner, bends: Bends, rule: Rule) -> Array | None:
+        if self.link.is_identity:
+            return None
 
-            law = gaussian_mixture(jnp.ones(1), 0.0, intercept - self.offset, spread, 1.0, rule)
-            return law._replace(density=density)
+        def gaps(s: Array) -> Array:
+            mean, spread = self._residual(learner, s)
+            return (mean[:, None] - bends(learner.step)) / spread
 
-        def centre(s: Array) -> Array:
-            return overlap * s + intercept - self._clean(s)
+        known = self._link_edges()
+        return jnp.append(known, sharp_places(gaps, known, 18))
 
-        spread, known = jnp.sqrt(norm**2 + self.noise**2), self._link_edges()
-        sharp = sharp_places(lambda s: (centre(s)[:, None] - bends(1.0)) / spread, known, 18)
-        s, weight = rule.nested().normal(known, sharp)
-        return gaussian_mixture(weight, s, centre(s), spread, 1.0, rule)
+    def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
+        if outer is not None:
+            s, weight = outer
+            return gaussian_mixture(weight, s, *self._residual(learner, s), 1.0, rule)
+
+        bias = learner.overlap - self.signal  # with a linear link, the residual is Gaussian
+        spread = jnp.sqrt(bias**2 + learner.norm**2 + self.noise**2)
+
+        def density(t: Array, share: Array) -> Density:
+            lean, excess = bias / spread, t**2 - 1
+            seconds = 1 + lean**2 * excess, lean * share * excess, 1 + share**2 * excess
+            return Density(1.0, lean * t, share * t, *seconds)
+
+        centre = learner.intercept - self.offset
+        return gaussian_mixture(jnp.ones(1), 0.0, centre, spread, 1.0, rule)._replace(density=density)
 
     def label_moments(self) -> tuple[Array, Array, Array]:
         s, weights = FINE.normal(self._link_edges())
