@@ -51,7 +51,7 @@ class Probits(Link):
     def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
         label, mean = jnp.broadcast_arrays(label, mean)
         per_width = stored(jax.lax.rsqrt(sd**2 + self.widths**2 + 1e-100))
-        score, reach = per_width[:, None] * stored(label * mean, flat=True), per_width * sd
+        score, reach = per_width[:, None] * stored(label * mean, (-1,)), per_width * sd
         chance, density = stored((normal_cdf(score), normal_pdf(score)))
         chance = self.weights @ chance
         lift, bend = (self.weights * reach) @ density, (self.weights * reach**2) @ (score * density)
@@ -97,12 +97,13 @@ class CustomLink(Link):
         return self.function(field)
 
     def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
-        mean, sd = jnp.asarray(mean)[..., None], jnp.asarray(sd)[..., None]
-        noise, weights = rule.normal((self.function.edges - mean) / jnp.maximum(sd, 1e-50))
-        chance = self(mean + sd * noise)
-        weighted = weights * jnp.where(jnp.asarray(label)[..., None] > 0, chance, 1 - chance)
+        label, mean = jnp.broadcast_arrays(label, mean)
+        sign, centre = stored((label, mean), (-1, 1))
+        noise, weights = rule.normal((self.function.edges - centre) / jnp.maximum(sd, 1e-50))
+        chance = self(centre + sd * noise)
+        weighted = stored(weights * jnp.where(sign > 0, chance, 1 - chance))
         ones = np.ones(noise.shape[-1])  # as a product, a long sum can stay in one kernel
-        return tuple(noise**power * weighted @ ones for power in range(3))
+        return tuple((noise**power * weighted @ ones).reshape(mean.shape) for power in range(3))
 
     def edges(self, sd: Array) -> Array:
         breaks, bends = self.function.breaks, self.function.bends
@@ -138,4 +139,8 @@ def prepare_link(link: Name | Function | Link) -> Link:
     """The link that a name or a function stands for."""
     if isinstance(link, Link):
         return link
-    return LINKS[link] if isinstance(link, str) else CustomLink(with_edges("link", link))
+    if isinstance(link, str):
+        return LINKS[link]
+    function = with_edges("link", link)
+    # Each edge adds a panel to both integrals, and a link is bounded, so half of them will do.
+    return CustomLink(function.unchecked(bends=function.bends[..., ::2]))

@@ -65,10 +65,11 @@ def in_turn(function: Callable[[Array, Array], Array], carried: int, rows: Array
 
 
 @partial(jax.jit, static_argnums=1)
-def _barrier(values: Any, flat: bool) -> Any:
-    return jax.tree.map(jnp.ravel if flat else jnp.asarray, lax.optimization_barrier(values))
+def _barrier(values: Any, shape: tuple | None) -> Any:
+    values = lax.optimization_barrier(values)
+    return values if shape is None else jax.tree.map(lambda x: x.reshape(shape), values)
 
 
-def stored(values: Any, flat: bool = False) -> Any:
+def stored(values: Any, shape: tuple | None = None) -> Any:
     """The same values, computed once."""
-    return set_xla_metadata(_barrier(values, flat), inlineable="false")
+    return set_xla_metadata(_barrier(values, shape), inlineable="false")

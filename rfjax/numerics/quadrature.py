@@ -62,8 +62,8 @@ class Rule(NamedTuple):
         fractions, weights = self.unit()
         widths = jnp.diff(edges)[..., None]
         nodes = edges[..., :-1, None] + widths * fractions
-        flat = (*edges.shape[:-1], -1)
-        return nodes.reshape(flat), (widths * weights * normal_pdf(nodes)).reshape(flat)
+        nodes, weights = stored((nodes, widths * weights), (*edges.shape[:-1], -1))
+        return nodes, weights * normal_pdf(nodes)
 
 
 def argsort(keys: Array) -> Array:

@@ -87,7 +87,7 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
     # The least that g′ is over all of a component.
     even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
     at_nodes = jnp.broadcast_arrays(*(weight * x for x in density), z, g, c, loss, even, gain)
-    p, s, h, ss, sh, hh, z, g, c, loss, even, gain = stored(at_nodes, flat=True)
+    p, s, h, ss, sh, hh, z, g, c, loss, even, gain = stored(at_nodes, (-1,))
     total = jnp.sum
 
     # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.

@@ -9,13 +9,15 @@ import numpy as np
 from rfjax.model.checks import FINITE, NON_NEGATIVE, Interval
 from rfjax.model.links import as_link, prepare_link
 from rfjax.model.part import number
-from rfjax.model.teachers.base import FINE, Bends, Density, Law, Learner, Outer, Teacher, along, sharp_places
+from rfjax.model.teachers.base import FINE, Bends, Density, Law, Learner, Outer, Teacher, along, with_sharp_places
 from rfjax.numerics.arrays import Array, is_traced
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
 
 
-import os; FLOOR=float(os.environ.get("FLOOR",.4))
+_SMALL_LABELS = np.geomspace(0.4, 2e-5, 8)
+
+
 class Classification(Teacher):
     """Labels ±1 with P(y = +1) = link(signal·s + offset), then flipped with probability `flip`.
 
@@ -94,12 +96,11 @@ class Classification(Teacher):
             return distance / (jnp.abs(y) * size + 1e-100)[:, None]
 
         # The margin's scale is |y|, so panels shrink geometrically towards y = 0, for as long as
-        # the loss's argument, or the step's pull on it, still moves.
-        graded = np.geomspace(0.4, 2e-5, 8)
-        moves = graded * (size + jnp.abs(learner.intercept) + jnp.sqrt(learner.step))
-        graded = jnp.where(moves > FLOOR / rule.pieces**2, graded, jnp.inf)
-        known = (jnp.concatenate([-graded, np.zeros(1), graded]) - 1) / jnp.maximum(self.noise, 1e-50)
-        return jnp.append(known, sharp_places(gaps, known, 9))
+        # the prediction, or the step's pull on it, still moves the margin.
+        rate = size + jnp.abs(learner.intercept) + jnp.sqrt(learner.step) + learner.step / size
+        graded = jnp.where(rate * _SMALL_LABELS > 0.4 / rule.pieces, _SMALL_LABELS, jnp.inf)
+        labels = jnp.concatenate([-graded, np.zeros(1), graded])
+        return with_sharp_places(gaps, (labels - 1) / jnp.maximum(self.noise, 1e-50), 9)
 
     def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
         y = label = jnp.full(1, 1.0 - 2 * rule.branch)
@@ -148,7 +149,7 @@ class Classification(Teacher):
         # The prediction is size·t + intercept.
         lean, doubt, turn = stored((overlap / size, norm / size, -intercept / size))
         edges = self._edges(lean, doubt, FINE, jnp.reshape(turn, 1))
-        t, weights = stored(FINE.normal_panels(edges))
+        t, weights = FINE.normal_panels(edges)
         wrong = jnp.repeat(jnp.where(edges[1:] <= turn, 1.0, -1.0), FINE.order)
         return weights @ self.chance(wrong, lean * t, doubt)[0]
 

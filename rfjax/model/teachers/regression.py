@@ -17,7 +17,7 @@ from rfjax.model.teachers.base import (
     Outer,
     Teacher,
     gaussian_mixture,
-    sharp_places,
+    with_sharp_places,
 )
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.quadrature import Rule
@@ -74,8 +74,7 @@ class Regression(Teacher):
             mean, spread = self._residual(learner, s)
             return (mean[:, None] - bends(learner.step)) / spread
 
-        known = self._link_edges()
-        return jnp.append(known, sharp_places(gaps, known, 18))
+        return with_sharp_places(gaps, self._link_edges(), 18)
 
     def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
         if outer is not None:
