@@ -44,6 +44,8 @@ def brief(value: Any) -> str:
 
 def as_numbers(name: str, value: Any, allowed: Interval = FINITE) -> Array:
     """`value` as a float64 array that cannot change. Traced values are converted, not checked."""
+    if isinstance(value, jax.core.Tracer) and value.dtype == float:
+        return value
     if isinstance(value, jax.core.Tracer | list | tuple) and is_traced(value):
         return jnp.asarray(value, dtype=float)
     try:

@@ -50,7 +50,7 @@ class Probits(Link):
 
     def smoothed(self, label: Array, mean: Array, sd: Array, rule: Rule) -> tuple[Array, ...]:
         label, mean = jnp.broadcast_arrays(label, mean)
-        per_width = stored(jax.lax.rsqrt(sd**2 + self.widths**2 + 1e-100))
+        per_width = jax.lax.rsqrt(sd**2 + self.widths**2 + 1e-100)
         score, reach = per_width[:, None] * stored(label * mean, (-1,)), per_width * sd
         chance, density = stored((normal_cdf(score), normal_pdf(score)))
         chance = self.weights @ chance

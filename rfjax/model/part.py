@@ -116,8 +116,8 @@ class Part(eqx.Module):
             )
         )
 
-    def map_points(self, job: Job) -> Array:
-        """Compile `job` and run it on the whole batch. The result's shape is (width, *shape)."""
+    def map_points(self, job: Job) -> list[Array]:
+        """Compile `job` and run it on the whole batch, for an array of each of its numbers."""
         leaves, structure = jax.tree.flatten(self)
         slots = zip(_slots_of(structure), leaves, strict=True)
         shapes = [(slot.name, *slot.split(leaf)) for slot, leaf in slots]

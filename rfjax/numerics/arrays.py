@@ -11,6 +11,10 @@ import numpy as np
 Array = Any
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is being transformed by `jit`, `grad` or `vmap`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -22,8 +26,15 @@ def namespace(*trees: Any) -> ModuleType:
 
 
 def detach(tree: Any) -> Any:
-    """The same values, with no derivative."""
-    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+    """The same values, with no derivative. Under a plain `grad` they are NumPy's again."""
+
+    def leaf(value: Array) -> Array:
+        if not isinstance(value, jax.core.Tracer):
+            return value
+        value = jax.lax.stop_gradient(value)
+        return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+    return jax.tree.map(leaf, tree) if is_traced(tree) else tree
 
 
 def zero_where(condition: Array, value: Array) -> Array:

@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.arrays import Array, is_traced, namespace, on_cpu
 from rfjax.numerics.fusion import in_turn, stored
-from rfjax.numerics.series import WithJacobian, moving_leaves
+from rfjax.numerics.series import WithJacobian, moving_leaves, take
+
+Arrays = list[Array]
 
 _POINTS = PartitionSpec("points")
 _ACCELERATOR_CHUNKS = 256, 4096, 65536
@@ -56,10 +58,6 @@ class Layout(NamedTuple):
     def point(self, row: Array) -> Any:
         leaves = (row[at].reshape(own) for at, own in zip(self.columns(), self.shapes, strict=True))
         return self.structure.unflatten(leaves)
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def cores() -> int:
@@ -99,7 +97,7 @@ def _chunk(function: Callable, carried: int, layout: Layout, devices: int, rows:
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _map_traced(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
+def _map_traced(job: Job, layout: Layout, shape: tuple[int, ...], leaves: Arrays) -> Arrays:
     count = math.prod(shape)
     share, devices = _chunking(count, job, layout)
     size = min(share, -(-count // devices)) * devices
@@ -115,7 +113,7 @@ def _map_traced(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[A
         return _chunk(job.function, job.carried, layout, devices, rows)[:, : job.width]
 
     values = jax.lax.map(run, np.arange(0, count, size))
-    return values.reshape(-1, job.width)[:count].T.reshape(job.width, *shape)
+    return list(values.reshape(-1, job.width)[:count].T.reshape(job.width, *shape))
 
 
 @cache
@@ -123,7 +121,7 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores())
 
 
-def _map_concrete(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
+def _map_concrete(job: Job, layout: Layout, shape: tuple[int, ...], leaves: Arrays) -> Arrays:
     count, columns = math.prod(shape), layout.columns()
     share, devices = _chunking(count, job, layout)
     shared, varying = np.ones(columns[-1].stop), []
@@ -151,13 +149,13 @@ def _map_concrete(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list
     # Submitting a block at a time keeps the queue short, and so quick to interrupt.
     for block in range(0, count, 256 * filled):
         list(each(run, range(block, min(block + 256 * filled, count), filled)))
-    return values.reshape(job.width, *shape)
+    return list(values.reshape(job.width, *shape))
 
 
-def map_points(job: Job, layout: Layout, shape: tuple[int, ...], leaves: list[Array]) -> Array:
-    """The array (job.width, *shape), for points whose `leaves` broadcast to `shape`."""
+def map_points(job: Job, layout: Layout, shape: tuple[int, ...], leaves: Arrays) -> Arrays:
+    """An array of each of the job's numbers, for points whose `leaves` broadcast to `shape`."""
     if 0 in shape:
-        return np.zeros((job.width, *shape))
+        return list(np.zeros((job.width, *shape)))
     return (_map_differentiably if is_traced(leaves) else _map_concrete)(job, layout, shape, leaves)
 
 
@@ -173,16 +171,17 @@ def _(job: Job, layout: Layout, shape: tuple, primals: tuple, tangents: tuple) -
     width = job.width * (1 + sum(map(math.prod, shapes)))
     extended = Job(WithJacobian(job.function, moving), width, job.cost)
     both = map_points(extended, layout, shape, *primals)
-    jacobian = both[job.width :].reshape(job.width, -1, *shape)
-    return both[: job.width], _along(jacobian, [tangents[0][i] for i in moving], shapes)
+    values, slopes = both[: job.width], both[job.width :]
+    jacobian = namespace(slopes).stack(slopes).reshape(job.width, -1, *shape)
+    return values, _along(jacobian, take(tangents, moving), shapes)
 
 
 @partial(jax.jit, static_argnums=2)
-def _along(jacobian: Array, directions: list[Array], shapes: tuple) -> Array:
+def _along(jacobian: Array, directions: Arrays, shapes: tuple) -> Arrays:
     """The change in each value, from its Jacobian (values, numbers, *shape)."""
     shape = jacobian.shape[2:]
     flat = [
         jnp.broadcast_to(x, shape + own).reshape(*shape, -1)
         for x, own in zip(directions, shapes, strict=True)
     ]
-    return jnp.sum(jacobian * jnp.moveaxis(jnp.concatenate(flat, -1), -1, 0), 1)
+    return list(jnp.sum(jacobian * jnp.moveaxis(jnp.concatenate(flat, -1), -1, 0), 1))

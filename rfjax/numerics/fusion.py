@@ -1,12 +1,12 @@
-"""Compile a whole loop for a CPU as one kernel.
+"""Tell XLA how to group a CPU's work into kernels.
 
-XLA otherwise compiles and launches each group of operations apart. For a solver of small arrays,
-one kernel compiles three times faster and runs three times faster.
+Left alone, it compiles and launches hundreds of kernels for one solver. On small arrays a single
+kernel both compiles and runs several times faster.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,27 +14,29 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from rfjax.numerics.arrays import Array
+from rfjax.numerics.arrays import Array, on_cpu
 
-# XLA hands these, reductions this long and products of matrices to libraries, which one kernel
-# cannot call. Nor can it call LAPACK or Python, whose primitives are not in `lax`.
+T = TypeVar("T")
+
+# XLA hands these, reductions this long and products of two matrices to libraries, which a single
+# kernel cannot call. Nor can it call LAPACK or Python, whose primitives `lax` does not list.
 _LIBRARY_CALLS = ("sort", "top_k", "approx_top_k", "scatter", "fft", "conv_general")
-LONG_REDUCTION = 4096
+_LONG_REDUCTION = 4096
+_UNLISTED = ("add_any", "stop_gradient", "stack", "unstack", "xla_metadata_value")
 
 
 def _is_inline(step: JaxprEqn) -> bool:
-    name, shapes = step.primitive.name, [getattr(x.aval, "shape", ()) for x in step.invars]
     if inner := list(jaxprs_in_params(step.params)):
-        return all(map(_is_self_contained, inner))
+        return step.primitive.name[:7] != "scatter" and all(map(_is_self_contained, inner))
+    name = step.primitive.name
     if name == "dot_general":
-        fewer, more = sorted(sum(side > 1 for side in shape) for shape in shapes)
+        fewer, more = sorted(sum(side > 1 for side in x.aval.shape) for x in step.invars)  # type: ignore[attr-defined]
         if more > 1:
             return fewer < 2 and not step.params["dimension_numbers"][1][0]
     if name.startswith(("reduce", "cum", "dot")):
-        operand = step.invars[0].aval
-        return operand.size < LONG_REDUCTION or not jnp.issubdtype(operand.dtype, jnp.floating)
-    known = hasattr(lax, f"{name}_p") or name in ("add_any", "stop_gradient", "stack", "unstack", "xla_metadata_value")
-    return known and not name.startswith(_LIBRARY_CALLS)
+        operand: Array = step.invars[0].aval
+        return operand.size < _LONG_REDUCTION or not jnp.issubdtype(operand.dtype, jnp.floating)
+    return (hasattr(lax, f"{name}_p") or name in _UNLISTED) and not name.startswith(_LIBRARY_CALLS)
 
 
 def _is_self_contained(jaxpr: Jaxpr) -> bool:
@@ -44,32 +46,38 @@ def _is_self_contained(jaxpr: Jaxpr) -> bool:
 def in_turn(function: Callable[[Array, Array], Array], carried: int, rows: Array) -> Array:
     """Stack `function(row, carry)` for the first rows, which begin with 1. Padding begins with 0.
 
-    The carry is the last `carried` numbers of the result before, and at first is NaN.
+    The carry is the last `carried` numbers of the result before, and at first is NaN. The loop is
+    one kernel, unless `function` needs a library, as a user's may.
     """
     step, start = jax.jit(function), jnp.full(carried, jnp.nan)
-    traced = step.trace(jax.ShapeDtypeStruct(rows.shape[1:], float), start)
+    traced = step.trace(rows[0], start)
     (width,) = traced.out_info.shape
 
-    @jax.jit
-    def loop(rows: Array) -> Array:
-        def advance(i: Array, state: Any) -> tuple[Array, Array]:
-            result = step(rows[i], state[1])
-            return lax.dynamic_update_index_in_dim(state[0], result, i, 0), result[width - carried :]
+    def advance(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        result = step(rows[i], state[1])
+        return lax.dynamic_update_index_in_dim(state[0], result, i, 0), result[width - carried :]
 
+    @jax.jit
+    def loop() -> Array:
         count = jnp.count_nonzero(rows[:, 0])
         return lax.fori_loop(0, count, advance, (jnp.zeros((len(rows), width)), start))[0]
 
     if not _is_self_contained(traced.jaxpr.jaxpr):
-        return loop(rows)
-    return set_xla_metadata(loop(rows), xla_cpu_small_call="true", inlineable="false")
+        return loop()
+    return set_xla_metadata(loop(), xla_cpu_small_call="true", inlineable="false")
 
 
 @partial(jax.jit, static_argnums=1)
-def _barrier(values: Any, shape: tuple | None) -> Any:
-    values = lax.optimization_barrier(values)
+def _reshape(values: T, shape: tuple[int, ...] | None) -> T:
+    values = lax.optimization_barrier(values) if on_cpu() else values
     return values if shape is None else jax.tree.map(lambda x: x.reshape(shape), values)
 
 
-def stored(values: Any, shape: tuple | None = None) -> Any:
-    """The same values, computed once."""
-    return set_xla_metadata(_barrier(values, shape), inlineable="false")
+def stored(values: T, shape: tuple[int, ...] | None = None) -> T:
+    """The same `values`, reshaped if asked. This is for speed alone, so ignore it when reading.
+
+    On a CPU, XLA repeats cheap arithmetic in every loop that uses it, however long the chain, and
+    cannot vectorise across a reshape. It stops at the boundary of a call.
+    """
+    values = _reshape(values, shape)
+    return set_xla_metadata(values, inlineable="false") if on_cpu() else values

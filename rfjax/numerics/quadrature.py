@@ -37,7 +37,7 @@ class Rule(NamedTuple):
     def unit(self) -> tuple[Array, Array]:
         """Nodes and weights on [0, 1]."""
         nodes, weights = _legendre(self.order)
-        return stored(((self.index % self.pieces + nodes) / self.pieces, weights / self.pieces))
+        return (self.index % self.pieces + nodes) / self.pieces, weights / self.pieces
 
     def normal_edges(self, *extra: Array, shift: Array = 0.0) -> Array:
         """Sorted panel edges for a standard normal variable, with `extra` ones (last axis).
@@ -68,7 +68,7 @@ class Rule(NamedTuple):
 
 def argsort(keys: Array) -> Array:
     """The stable order of the last axis. For few keys, counting beats XLA's sort tenfold."""
-    keys, place = stored(lax.stop_gradient(keys)), np.arange(keys.shape[-1], dtype=np.int32)
+    keys, place = lax.stop_gradient(keys), np.arange(keys.shape[-1], dtype=np.int32)
     if len(place) > 160:
         return jnp.argsort(keys)
     mine, other = keys[..., None, :], keys[..., :, None]
@@ -79,7 +79,9 @@ def argsort(keys: Array) -> Array:
 def sort(values: Array, keys: Array = None) -> Array:
     """Sort the last axis, by `keys` if given."""
     order = jnp.broadcast_to(argsort(values if keys is None else keys), values.shape)
-    return stored(jnp.take_along_axis(stored(values), order, -1, mode="promise_in_bounds", wrap_negative_indices=False))
+    return jnp.take_along_axis(
+        stored(values), order, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def normal_pdf(t: Array) -> Array:

@@ -22,7 +22,7 @@ def _extremes(spectrum: Spectrum) -> Array:
     return jnp.stack(spectrum.extremes())
 
 
-def eigenvalue_range(problem: Problem) -> Array:
+def eigenvalue_range(problem: Problem) -> list[Array]:
     """The scale of the features' smallest non-zero eigenvalues, and the largest."""
     return problem.features.spectrum().map_points(Job(_extremes, 2))
 

@@ -26,10 +26,7 @@ def following(saddle: Saddle, solution: Solution) -> Solution:
 @partial(following.defjvp, symbolic_zeros=True)
 def _(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     solution = following(*primals)
-    good, setting = (
-        solution.converged > 0,
-        lax.stop_gradient(solution.setting)._replace(mirrored=0.0),
-    )
+    good, setting = solution.converged > 0, lax.stop_gradient(solution.setting)
     moving = moving_leaves(tangents[0])
     parameters, direction = take(primals[0], moving), take(tangents[0], moving)
 

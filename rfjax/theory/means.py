@@ -80,9 +80,9 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
         outer = stored(rule.nested().normal_panels(ends))
     law = teacher.law(learner, outer, rule)
     nodes = jax.vmap(partial(kernel.nodes, rule=rule))
-    t, dt, (z, g, c) = stored(nodes(*stored((law.centre, law.spread, law.edges, v * law.gain**2))))
-    gain, weight = law.gain[:, None, None], stored(dt * normal_pdf(t))
-    density = law.density(t, stored(gain * norm / law.spread[:, None, None]))
+    t, dt, (z, g, c) = stored(nodes(law.centre, law.spread, law.edges, v * law.gain**2))
+    gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
+    density = law.density(t, gain * norm / law.spread[:, None, None])
     loss, g, c = kernel.value_at_nodes(z, g), gain * g, gain**2 * c  # c = g′
     # The least that g′ is over all of a component.
     even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
@@ -93,7 +93,7 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
     # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.
     # Where a derivative in x would be a spike, integrate by parts: E[f′] = E[fh]/β.
     if teacher.task == "classification":
-        error, pull = 1.0 * (z < 0), gain * stored(kernel.slope(0.0))
+        error, pull = 1.0 * (z < 0), gain * kernel.slope(0.0)
         by_error = [total(error * x) / norm for x in (sh, hh - p, h, -pull * h)]
     else:
         error, rate = z**2, 2 * z * (1 - v * c)

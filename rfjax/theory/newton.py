@@ -49,7 +49,7 @@ def newton_step(saddle: Saddle, setting: Setting, x: Array, logs: Array) -> Step
         values = equations(y[:4], saddle.unchecked(ridge=ridge), setting._replace(jitter=jitter))
         return values, values
 
-    jacobian, values = stored(jax.jacfwd(system, has_aux=True)(stored(jnp.append(x, logs))))
+    jacobian, values = stored(jax.jacfwd(system, has_aux=True)(jnp.append(x, logs)))
     causes = jnp.column_stack([values, jacobian[:, 4:]])
     moves = -linear_solve(jacobian[:4, :4], jnp.column_stack([causes[:4], _ROUNDING]))
     step, state, scale = moves[:, 0], State(*values[4:]), setting.scale

@@ -62,7 +62,8 @@ def predict(problem: Problem) -> Prediction:
     require_problem(problem)
     result = probe(problem)
     warn_of_failures(problem, result.status)
-    return result.unchecked(**jax.device_put(result.measurements()))
+    concrete = {name: x for name, x in result.measurements().items() if not is_traced(x)}
+    return result.unchecked(**jax.device_put(concrete))
 
 
 def probe(problem: Problem) -> Prediction:
@@ -72,7 +73,8 @@ def probe(problem: Problem) -> Prediction:
             f"problem must have at most {MOST_POINTS:,} points, since each takes 200 bytes, but "
             f"its shape is {problem.shape}. Predict it in slices."
         )
-    safe = problem.map_numbers(_harmless) if is_traced(problem) else problem
+    valid = detach(problem).in_range()
+    safe = problem.map_numbers(_harmless) if is_traced(valid) or not np.all(valid) else problem
     saddle = Saddle(
         safe.teacher.prepared(),
         safe.features.spectrum(),
@@ -81,10 +83,10 @@ def probe(problem: Problem) -> Prediction:
         safe.ridge,
         1.0 * (safe.features.has_mean() | safe.fit_intercept),
     )
-    valid = problem.in_range() & saddle.kernel.in_range()
+    valid = valid & detach(saddle.kernel).in_range()
     values = with_interpolation(saddle, valid)
-    xp = namespace(values, valid)
-    status = xp.where(valid, detach(values.status), Status.INVALID).astype(np.int32)
+    status = detach(values.status)
+    status = namespace(status, valid).where(valid, status, Status.INVALID).astype(np.int32)
     # A caller's vmap adds an axis in front of every number, so they must all have the same rank.
     problem = problem.at_full_rank() if is_traced(problem) else problem
     return Prediction(problem, **values._replace(status=status)._asdict())

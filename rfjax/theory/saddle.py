@@ -23,7 +23,6 @@ from rfjax.model.part import Part
 from rfjax.model.spectra import Spectrum
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.fusion import stored
 from rfjax.numerics.roots import with_derivative
 from rfjax.theory.means import Integral, Means, training_means
 
@@ -49,7 +48,7 @@ class Setting(NamedTuple):
     scale: Array
     # Each quadrature panel is cut into this many pieces.
     pieces: Array
-    # 1 to sum over one label only, which a symmetric teacher allows for values.
+    # 1 to sum over one label only, as a symmetric teacher allows while it stays so.
     mirrored: Array
 
 
@@ -82,16 +81,16 @@ def equations(x: Array, saddle: Saddle, setting: Setting) -> Array:
         stiffness, v = spectrum.response(ridge, tau)
         return jnp.stack([stiffness, v / alpha])
 
-    (stiffness, v), by_tau = stored(with_derivative(lambda tau: response(saddle.ridge, tau), tau))
-    by_ridge = stored(with_derivative(lambda ridge: response(ridge, tau), saddle.ridge)[1])
+    (stiffness, v), by_tau = with_derivative(lambda tau: response(saddle.ridge, tau), tau)
+    _, by_ridge = with_derivative(lambda ridge: response(ridge, tau), saddle.ridge)
     blurred = jnp.sqrt(beta**2 + setting.jitter**2)
     pieces = jnp.asarray(setting.pieces, int)
     integral = Integral(saddle.teacher, saddle.kernel, pieces, setting.mirrored)
     means = Means(*training_means(jnp.stack([overlap, blurred, intercept, v]), integral))
 
     # ‖w‖² and β² are the derivatives of twice the saddle function in λ and in τ.
-    weight_norm, implied = stored(
-        [overlap * drive * d[0] - means.square * d[1] for d in (by_ridge, by_tau)]
+    weight_norm, implied = (
+        overlap * drive * d[0] - means.square * d[1] for d in (by_ridge, by_tau)
     )
     # Where the loss is linear over all the data and the labels balance, any intercept in an
     # interval will do. Take its middle.

@@ -15,7 +15,6 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from rfjax.numerics.arrays import Array
-from rfjax.numerics.fusion import stored
 from rfjax.theory.guess import Trail, first_guess
 from rfjax.theory.newton import Step, advance, newton_step
 from rfjax.theory.saddle import Saddle, Setting, State
@@ -69,7 +68,7 @@ class _Search(NamedTuple):
 def _prepare(saddle: Saddle) -> tuple[Saddle, Setting, _Path]:
     """Fit the solver's choices to the sizes of the labels, the features and the loss."""
     teacher, largest = saddle.teacher, saddle.spectrum.extremes()[1]
-    moments, mirrored = stored(teacher.label_moments()), teacher.is_symmetric()
+    moments, mirrored = teacher.label_moments(), teacher.is_symmetric()
     # An intercept absorbs the mean of real labels, which then counts only through its rounding.
     absorbed = (saddle.has_intercept > 0) & (teacher.task == "regression")
     scale = jnp.sqrt(moments[2] + jnp.where(absorbed, 1e-8, 1.0) * moments[0] ** 2) + 1e-30
@@ -82,7 +81,7 @@ def _prepare(saddle: Saddle) -> tuple[Saddle, Setting, _Path]:
     # The curvature of the squared loss that pulls as hard as ours on a prediction of 0.
     misfits = np.array([-0.01] if teacher.task == "classification" else [-1.0, 1.0]) * scale
     steepness = jnp.abs(saddle.kernel.slope(misfits)).max() / scale
-    steepness = stored(jnp.where(steepness > 0, steepness, 1 / scale))
+    steepness = jnp.where(steepness > 0, steepness, 1 / scale)
     # At the interpolation threshold a tiny ridge magnifies the quadrature's error.
     critical = jnp.abs(saddle.spectrum.rank() / saddle.samples_per_dim - 1) < 1e-4
     pieces = jnp.where(critical & (saddle.ridge < 1e-9 * largest), 4.0, 1.0)
@@ -92,7 +91,7 @@ def _prepare(saddle: Saddle) -> tuple[Saddle, Setting, _Path]:
 
     ends = jnp.array([[largest * steepness, scale], [saddle.ridge, jitter]])
     setting = Setting(jitter, moments[0] * saddle.has_intercept, scale, pieces, 1.0 * mirrored)
-    return saddle, *stored((setting, _Path(*jnp.log(ends), *jax.vmap(guess)(*ends.T))))
+    return saddle, setting, _Path(*jnp.log(ends), *jax.vmap(guess)(*ends.T))
 
 
 def _follow(path: _Path, search: _Search, step: Step, arrived: Array) -> _Search:
@@ -115,7 +114,7 @@ def _follow(path: _Path, search: _Search, step: Step, arrived: Array) -> _Search
     growth = jnp.where(passed & (tries < 3), 2.0, jnp.where(failed & ~lost, 0.25, 1.0))
     stride = jnp.minimum(search.stride * growth, 1 - anchor_place)
     target = jnp.where(stride >= 1 - anchor_place, 1.0, anchor_place + stride)
-    restart, leaves = stored((failed & lost, passed | failed))
+    restart, leaves = failed & lost, passed | failed
     predicted = jnp.where(restart, path.easy_guess, advance(anchor, stride * direction))
     return search._replace(
         x=jnp.where(misled, path.guess, jnp.where(leaves, predicted, step.moved)),
@@ -170,7 +169,7 @@ def solve(saddle: Saddle, wanted: Array, trail: Trail) -> tuple[Solution, Trail]
 
     coupling = saddle.spectrum.coupling()
     size = jnp.abs(coupling * path.guess[0]) + jnp.exp(path.guess[1])
-    units = stored(jnp.stack([size / (coupling + 1e-100), 1.0, size, 1.0]))
+    units = jnp.stack([size / (coupling + 1e-100), 1.0, size, 1.0])
     near = trail.corrected(path.guess, units)
     borrowed = jnp.isfinite(near).all()
     x, blank = jnp.where(borrowed, near, path.guess), jnp.zeros((len(State._fields), 3))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from rfjax.model.part import Part, number
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import Array, detach, freeze_unless, is_traced, zero_where
+from rfjax.numerics.arrays import Array, detach, freeze_unless, is_traced, namespace, zero_where
 from rfjax.numerics.batching import Job
 from rfjax.numerics.fusion import stored
 from rfjax.theory.guess import Trail
@@ -111,6 +112,8 @@ class _Unsolved(Part):
 class _Solved(Part):
     saddle: Saddle
     solution: Array = number(axes=1)
+    # Whether the derivative leaves the teacher, and so any symmetry of it, alone.
+    fixed_teacher: bool = eqx.field(static=True)
 
 
 _STATE = np.zeros(len(State._fields))
@@ -119,15 +122,17 @@ _WIDTH, _TRAIL = len(Values._fields), 4 * len(Trail._fields)
 
 
 def _solve_point(point: _Unsolved, trail: Array) -> Array:
-    regular, critical = stored(_regular(point.saddle))
+    regular, critical = _regular(point.saddle)
     solution, trail = solve(regular, point.wanted > 0, Trail(*trail.reshape(-1, 4)))
     return ravel_pytree((_values(point.saddle, solution, critical), solution, trail))[0]
 
 
 def _differentiate_point(point: _Solved) -> Array:
     regular, critical = _regular(point.saddle)
-    solution = following(regular, ravel_pytree(_BLANK)[1](point.solution))
-    return _values(point.saddle, solution, critical)
+    solution = ravel_pytree(_BLANK)[1](point.solution)
+    if not point.fixed_teacher:
+        solution = solution._replace(setting=solution.setting._replace(mirrored=0.0))
+    return _values(point.saddle, following(regular, solution), critical)
 
 
 def saddle_values(saddle: Saddle, wanted: Array) -> Values:
@@ -141,5 +146,5 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(Job(_solve_point, width, cost, _TRAIL))
     if not traced:
         return Values(*rows)
-    solved = _Solved(saddle, rows[_WIDTH:].transpose(*range(1, rows.ndim), 0))
+    solved = _Solved(saddle, namespace(rows).stack(rows[_WIDTH:], -1), not is_traced(saddle.teacher))
     return Values(*solved.map_points(Job(_differentiate_point, _WIDTH, cost)))

@@ -10,7 +10,7 @@ from rfjax.model.checks import FINITE, NON_NEGATIVE, Interval
 from rfjax.model.links import as_link, prepare_link
 from rfjax.model.part import number
 from rfjax.model.teachers.base import FINE, Bends, Density, Law, Learner, Outer, Teacher, along, with_sharp_places
-from rfjax.numerics.arrays import Array, is_traced
+from rfjax.numerics.arrays import Array, detach, is_traced
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
 
@@ -58,8 +58,9 @@ class Classification(Teacher):
         return (self.offset == 0) & prepare_link(self.link).symmetric
 
     def prepared(self) -> Self:
-        noisy = self.noisy if is_traced(self.noise) else bool(np.any(self.noise))
-        return self.unchecked(link=prepare_link(self.link), noisy=noisy)
+        noise = detach(self.noise)
+        noisy = (self.noisy and is_traced(self.noise)) or (not is_traced(noise) and np.any(noise))
+        return self.unchecked(link=prepare_link(self.link), noisy=bool(noisy))
 
     @property
     def integrals(self) -> int:
@@ -99,7 +100,7 @@ class Classification(Teacher):
         # the prediction, or the step's pull on it, still moves the margin.
         rate = size + jnp.abs(learner.intercept) + jnp.sqrt(learner.step) + learner.step / size
         graded = jnp.where(rate * _SMALL_LABELS > 0.4 / rule.pieces, _SMALL_LABELS, jnp.inf)
-        labels = jnp.concatenate([-graded, np.zeros(1), graded])
+        labels = jnp.concatenate([-graded, np.array([-1.6, 0.0]), graded])
         return with_sharp_places(gaps, (labels - 1) / jnp.maximum(self.noise, 1e-50), 9)
 
     def law(self, learner: Learner, outer: Outer, rule: Rule) -> Law:
@@ -112,7 +113,7 @@ class Classification(Teacher):
         overlap, norm, intercept, _ = learner
         size = jnp.sqrt(overlap**2 + norm**2)
         # Given t, the field s has the mean lean·t and the deviation doubt.
-        lean, doubt, across = stored((jnp.sign(y) * overlap / size, norm / size, -overlap / size))
+        lean, doubt, across = jnp.sign(y) * overlap / size, norm / size, -overlap / size
 
         def density(t: Array, share: Array) -> Density:
             # s and h are a rotation of t and an independent normal ζ.
@@ -147,7 +148,7 @@ class Classification(Teacher):
         norm = jnp.maximum(orthogonal_norm, 1e-100)
         size = jnp.sqrt(overlap**2 + norm**2)
         # The prediction is size·t + intercept.
-        lean, doubt, turn = stored((overlap / size, norm / size, -intercept / size))
+        lean, doubt, turn = overlap / size, norm / size, -intercept / size
         edges = self._edges(lean, doubt, FINE, jnp.reshape(turn, 1))
         t, weights = FINE.normal_panels(edges)
         wrong = jnp.repeat(jnp.where(edges[1:] <= turn, 1.0, -1.0), FINE.order)
