@@ -113,7 +113,7 @@ class SquaredHinge(Loss):
 def _softplus(x: Array) -> Array:
     """log(1 + exp(x)), by the series of artanh: a CPU would take logarithms one at a time."""
     tail = jnp.exp(jnp.where(x > 0, -x, x))
-    u, series = tail / (2 + tail), 0.0
+    u, series = tail / (2 + tail), jnp.zeros(())
     for power in range(33, 0, -2):
         series = series * u**2 + 2 / power
     return jnp.where(x > 0, x, 0.0) + u * series
@@ -133,7 +133,7 @@ class _ExponentialTail(Loss, Curve):
     def _tail_root(self, x: Array, v: Array) -> Array:
         """Nearly the root of z − v·exp(−z) = x, from Winitzki's form of Lambert's W."""
         log_v = jnp.log(v)
-        soft = _softplus(log_v - x)
+        soft = jax.nn.softplus(log_v - x)
         step = soft * (1 - jnp.log(1 + soft) / (2 + soft))
         return jnp.where(step > 1, log_v - jnp.log(step), x + step)
 

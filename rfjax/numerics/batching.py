@@ -80,7 +80,6 @@ def _chunking(count: int, job: Job, layout: Layout) -> tuple[int, int]:
     return max(share // job.cost, 1), devices
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _chunk(function: Callable, carried: int, layout: Layout, devices: int, rows: Array) -> Array:
     def one(row: Array, carry: Array) -> Array:
         return function(stored(layout.point(row)), *[carry][:carried])
@@ -94,6 +93,13 @@ def _chunk(function: Callable, carried: int, layout: Layout, devices: int, rows:
     # The loops end at different times on different devices, which the default check forbids.
     spread = jax.shard_map(run, mesh=_mesh(), in_specs=_POINTS, out_specs=_POINTS, check_vma=False)
     return jax.lax.with_sharding_constraint(spread(rows), NamedSharding(_mesh(), PartitionSpec()))
+
+
+@cache
+def _compiled_chunk() -> Callable[..., Array]:
+    # On a CPU the higher levels take half as long again to compile, and run no faster.
+    options = {"xla_backend_optimization_level": 1} if on_cpu() else None
+    return jax.jit(_chunk, static_argnums=(0, 1, 2, 3), compiler_options=options)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -142,7 +148,7 @@ def _map_concrete(job: Job, layout: Layout, shape: tuple[int, ...], leaves: Arra
             index = np.minimum(np.arange(first, first + len(rows)), last - 1)
             rows[:, at] = leaf[np.unravel_index(index, shape)].reshape(len(rows), -1)
         with jax.core.eval_context():
-            chunk = np.asarray(_chunk(job.function, job.carried, layout, devices, rows))
+            chunk = np.asarray(_compiled_chunk()(job.function, job.carried, layout, devices, rows))
         values[:, first:last] = chunk[: last - first, : job.width].T
 
     each: Callable = _threads().map if threads > 1 and count > filled else map

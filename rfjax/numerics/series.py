@@ -1,8 +1,9 @@
 """A sum whose length is only known at run time, and which still differentiates in both modes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +28,11 @@ def take(tree: Any, places: tuple[int, ...]) -> list[Array]:
 def put(tree: Any, places: tuple[int, ...], new: list[Array]) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     changed = dict(zip(places, new, strict=True))
-    return structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+    return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-class WithJacobian(NamedTuple):
+@dataclass(frozen=True)
+class WithJacobian:
     """`function`, with its Jacobian after its value, in the `moving` leaves of its first input."""
 
     function: Callable[..., Array]

@@ -113,7 +113,7 @@ class _Solved(Part):
     saddle: Saddle
     solution: Array = number(axes=1)
     # Whether the derivative leaves the teacher, and so any symmetry of it, alone.
-    fixed_teacher: bool = eqx.field(static=True)
+    fixed_teacher: bool = eqx.field(static=True, default=False)
 
 
 _STATE = np.zeros(len(State._fields))
@@ -143,8 +143,12 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     """
     cost, traced = saddle.teacher.cost, is_traced(saddle)
     width = _WIDTH + traced * sum(map(np.size, jax.tree.leaves(_BLANK)))
-    rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(Job(_solve_point, width, cost, _TRAIL))
+    rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(
+        Job(_solve_point, width, cost, _TRAIL)
+    )
     if not traced:
         return Values(*rows)
-    solved = _Solved(saddle, namespace(rows).stack(rows[_WIDTH:], -1), not is_traced(saddle.teacher))
+    solved = _Solved(
+        saddle, namespace(rows).stack(rows[_WIDTH:], -1), not is_traced(saddle.teacher)
+    )
     return Values(*solved.map_points(Job(_differentiate_point, _WIDTH, cost)))

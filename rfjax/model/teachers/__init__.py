@@ -5,10 +5,11 @@ from rfjax.model.teachers.classification import Classification
 from rfjax.model.teachers.regression import Regression
 
 __all__ = [
-    "Learner", "Outer",
     "Classification",
     "Density",
     "Law",
+    "Learner",
+    "Outer",
     "Regression",
     "Teacher",
     "along",

@@ -9,11 +9,20 @@ import numpy as np
 from rfjax.model.checks import FINITE, NON_NEGATIVE, Interval
 from rfjax.model.links import as_link, prepare_link
 from rfjax.model.part import number
-from rfjax.model.teachers.base import FINE, Bends, Density, Law, Learner, Outer, Teacher, along, with_sharp_places
+from rfjax.model.teachers.base import (
+    FINE,
+    Bends,
+    Density,
+    Law,
+    Learner,
+    Outer,
+    Teacher,
+    along,
+    with_sharp_places,
+)
 from rfjax.numerics.arrays import Array, detach, is_traced
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
-
 
 _SMALL_LABELS = np.geomspace(0.4, 2e-5, 8)
 

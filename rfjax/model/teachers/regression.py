@@ -90,7 +90,9 @@ class Regression(Teacher):
             return Density(1.0, lean * t, share * t, *seconds)
 
         centre = learner.intercept - self.offset
-        return gaussian_mixture(jnp.ones(1), 0.0, centre, spread, 1.0, rule)._replace(density=density)
+        return gaussian_mixture(jnp.ones(1), 0.0, centre, spread, 1.0, rule)._replace(
+            density=density
+        )
 
     def label_moments(self) -> tuple[Array, Array, Array]:
         s, weights = FINE.normal(self._link_edges())
