@@ -77,4 +77,6 @@ def with_interpolation(saddle: Saddle, wanted: Array) -> Values:
     # A loss that falls like a power has a limit of its own, which is not the max margin.
     unbounded = choose(floor.fades, unbounded, FAILURE)
     rest = saddle_values(saddle, wanted & ~interpolates)
+    # If the max margin was not found, a fit that diverges is still far from its limit.
+    rest = choose(tried & (detach(rest.status) == Status.UNBOUNDED), FAILURE, rest)
     return choose(interpolates, choose(diverges, unbounded, fit), rest)

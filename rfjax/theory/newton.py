@@ -60,11 +60,13 @@ def newton_step(saddle: Saddle, setting: Setting, x: Array, logs: Array) -> Step
     units = jnp.array([[blurred, 1.0, blurred, 1.0], [3 * reach, 1.5, reach, 3.0]])
     length, excess = (sizes / units).max(1)
     offsets = jnp.abs(state.overlap) + jnp.abs(state.intercept) + 0.01 * scale
+    # `equations` holds the shift of τ fixed, but it does follow the ridge.
+    shifting = (1 - state.mean_curvature * jnp.exp(-x[3])) * np.outer([0, 0, 0, 1], [1, 0])
     return stored(
         Step(
             moved=advance(x, step / jnp.maximum(excess, 1.0)),
             length=length,
-            drift=moves[:, 1:3],
+            drift=moves[:, 1:3] + shifting,
             states=causes[4:] + sum(jacobian[4:, i, None] * moves[i, :3] for i in range(4)),
             rounding=jnp.minimum(1e-11 * offsets / blurred, 1e-2),
             noise=jnp.abs(moves[1::2, 3:]).max(),

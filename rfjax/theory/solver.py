@@ -104,10 +104,7 @@ def _follow(path: _Path, search: _Search, step: Step, arrived: Array) -> _Search
     misled = (search.borrowed > 0) & ~arrived & ~(step.length < 0.5 ** (tries + 1))
     failed = ~arrived & ~passed & ~misled & stuck
 
-    # `equations` holds the shift of τ fixed, but along the path it follows the ridge.
-    span, tau = path.end - path.start, State(*step.states[:, 0]).mean_curvature
-    shifting = (1 - tau * jnp.exp(-step.moved[3])) * span[0]
-    direction = (step.drift * span).sum(1) + shifting * (np.arange(4) == 3)
+    direction = (step.drift * (path.end - path.start)).sum(1)
     anchor = jnp.where(passed, step.moved, search.anchor)
     anchor_place = jnp.where(passed, place, search.anchor_place)
     direction = jnp.where(passed, direction, search.direction)
