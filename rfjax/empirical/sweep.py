@@ -31,7 +31,7 @@ _WIDTHS_TOGETHER = 5
 # Lanczos's method takes some 9·range^¼ steps for penalties whose ends differ by this factor.
 _WIDEST_RANGE, _MOST_STEPS = 3e5, 256
 # The most relative residual that rounding may leave, if the weights are to be accurate.
-_ACCURATE = 1e-7
+_ACCURATE = 3e-7
 # Rounding leaves more than that where the penalty is below this share of ‖X‖².
 _LEAST_PENALTY = 1e-10
 
