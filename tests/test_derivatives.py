@@ -82,6 +82,30 @@ def test_derivatives_at_ridge_zero_and_of_a_whole_problem():
     # The error is 1 − α + noise²·α/(1 − α) below the threshold, and noise²/(α − 1) above.
     assert_allclose(gradient.samples_per_dim, [-1 + 0.25 / 0.25, -0.25 / 4], atol=1e-8)
     assert_allclose(gradient.teacher.noise, 1 + 0.5)
+    # A ridge lowers it, at the rate 2·noise²·α²/|1 − α|³.
+    assert_allclose(gradient.ridge, -0.5 * (0.25 / 0.5**3 + 9 / 2**3), rtol=1e-6)
+
+
+def test_a_small_ridge_leaves_the_max_margin_fit_alone():
+    problem = rf.Problem(rf.Classification(flip=0.1), rf.Isotropic(), "hinge", [2.5, 8.0], 0)
+    slopes = jax.jvp(lambda ridge: rf.predict(problem.replace(ridge=ridge)), (0.0,), (1.0,))[1]
+    at_zero, above = (rf.predict(problem.replace(ridge=ridge)) for ridge in (0, 1e-6))
+    assert_allclose(slopes.objective, at_zero.weight_norm**2 / 2, rtol=1e-5)
+    assert_allclose(
+        slopes.test_error, [0, (above.test_error - at_zero.test_error)[1] / 1e-6], 1e-4, 1e-5
+    )
+
+
+def test_the_derivative_in_an_eigenvalue_of_zero():
+    def error(eigenvalue):
+        features = rf.Covariance([eigenvalue, 1.0], [0.4, 0.5])
+        return rf.predict(
+            rf.Problem(rf.Regression(noise=0.5), features, "squared", 2, 0.1)
+        ).test_error
+
+    step = 1e-5
+    expected = (4 * error(step) - error(2 * step) - 3 * error(0.0)) / (2 * step)
+    assert_allclose(jax.grad(error)(0.0), expected, rtol=1e-6)
 
 
 def test_a_bad_traced_point_is_invalid_and_spoils_nothing():

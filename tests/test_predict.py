@@ -15,6 +15,7 @@ from scipy import integrate, stats
 
 import rfjax as rf
 from benchmarks import wide_box
+from rfjax.numerics.batching import Job, Layout, map_points
 
 CURVE = rf.Problem(
     rf.Classification(flip=0.1), rf.Isotropic(), "hinge", np.linspace(0.5, 8, 70), 0.01
@@ -41,6 +42,37 @@ def test_a_batch_equals_its_points():
     for index in [(0, 0), (1, 33), (1, 69)]:
         assert_allclose(rf.predict(grid[index]).test_error, result[index].test_error, rtol=1e-10)
     assert rf.predict(grid[:, :0]).test_error.shape == (2, 0)
+
+
+def test_a_point_does_not_depend_on_its_neighbours():
+    # In order, each point starts from the one before. The thresholds mislead it.
+    problem = box("regression", "identity", "huber", 6)[:, None, None]
+    samples = problem.samples_per_dim * np.geomspace(0.3, 3, 12)[:, None]
+    sweep = problem.replace(samples_per_dim=samples, threshold=[1e-3, 1.1e-3, 10]).ravel()
+    order = np.random.default_rng(0).permutation(sweep.size)
+    ordered, shuffled = rf.predict(sweep)[order], rf.predict(sweep[order])
+    assert np.all(ordered.status == rf.Status.OK)
+    for field in FIELDS:
+        assert_allclose(getattr(ordered, field), getattr(shuffled, field), rtol=1e-8, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.sort(x)[:2],
+        lambda x: jnp.zeros(2).at[(x > 1).astype(int)].add(x),
+        lambda x: jnp.linalg.solve(jnp.diag(x) + 1, x)[:2],
+        lambda x: (jnp.outer(x, np.arange(40.0)).T @ jnp.outer(x, np.ones(40)) ** 2)[1, :2],
+        lambda x: jnp.cos(x[:2, None] * np.arange(5000)).sum(1),
+        lambda x: jax.pure_callback(np.sin, x, x)[:2],
+    ],
+)
+def test_a_point_may_need_what_one_kernel_cannot_hold(function):
+    # Such steps can come from a user's function or a long spectrum.
+    points = np.array([[3.0, 0.5, 2.0], [0.2, 4.0, 1.5]])
+    layout = Layout(jax.tree.structure(points), ((3,),))
+    found = map_points(Job(function, 2), layout, (2,), [points])
+    assert_allclose(np.transpose(found), [function(jnp.asarray(x)) for x in points])
 
 
 def test_new_values_and_sizes_do_not_recompile():

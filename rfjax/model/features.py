@@ -98,11 +98,9 @@ class Covariance(Features):
         return super().in_range() & fits & (self.eigenvalues.max(-1) > 0)
 
     def spectrum(self) -> Spectrum:
-        xp, groups = namespace(self), self.eigenvalues.shape[-1]
-        shares = xp.where(self.eigenvalues > 0, self.alignment, 0.0)
-        unseen = 1 - shares.sum(-1)
-        counts = np.full(groups, 1 / groups)
-        return Discrete(self.eigenvalues, counts, shares, zero_where(unseen < 1e-12, unseen))
+        groups, unseen = self.eigenvalues.shape[-1], 1 - self.alignment.sum(-1)
+        counts, unseen = np.full(groups, 1 / groups), zero_where(unseen < 1e-12, unseen)
+        return Discrete(self.eigenvalues, counts, self.alignment, unseen)
 
     def draw(self, dim: int, random: np.random.Generator, gaussian: bool) -> FeatureMap:
         groups = len(self.eigenvalues)

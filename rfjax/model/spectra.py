@@ -55,7 +55,7 @@ class Spectrum(Part):
 class Discrete(Spectrum):
     """Groups of `counts`·n directions, each with an eigenvalue and a share of the field's variance.
 
-    `unseen` is what the shares lack of 1.
+    `unseen` is what the shares lack of 1. A share at an eigenvalue of 0 is out of reach too.
     """
 
     eigenvalues: Array = number(axes=1)
@@ -95,12 +95,14 @@ class Discrete(Spectrum):
         return jnp.where(self.eigenvalues > 0, self.counts, 0.0).sum()
 
     def learnable(self, precision: Array) -> tuple[Array, Array]:
-        evidence = precision * self.shares
-        scaled = self.shares / jnp.where(self.counts > 0, self.counts + evidence, 1.0)
-        return scaled @ evidence, self.unseen + scaled @ self.counts
+        shares = jnp.where(self.eigenvalues > 0, self.shares, 0.0)
+        evidence = precision * shares
+        scaled = shares / jnp.where(self.counts > 0, self.counts + evidence, 1.0)
+        return scaled @ evidence, self.visible()[1] + scaled @ self.counts
 
     def visible(self) -> tuple[Array, Array]:
-        return self.shares.sum(), self.unseen
+        seen = self.eigenvalues > 0
+        return self.shares @ seen, self.unseen + self.shares @ ~seen
 
 
 class MarchenkoPastur(Spectrum):

@@ -38,6 +38,6 @@ def _(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     direction = [jnp.where(good, d, 0.0) for d in direction]
     still = [jnp.zeros_like(p) for p in parameters]
     jacobian = jax.vmap(lambda dx: linear(dx, still)[:4], out_axes=1)(jnp.eye(4))
-    dx = -inverse(jacobian) @ linear(jnp.zeros(4), direction)[:4]
+    dx = -jnp.sum(inverse(jacobian) * linear(jnp.zeros(4), direction)[:4], 1)
     dx, dstate = jax.tree.map(lambda d: jnp.where(good, d, 0.0), (dx, linear(dx, direction)[4:]))
     return solution, zero_from_primal(solution, symbolic_zeros=True)._replace(x=dx, state=dstate)

@@ -14,6 +14,7 @@ from rfjax.numerics.arrays import (
     namespace,
 )
 from rfjax.theory.interpolation import with_interpolation
+from rfjax.theory.ridgeless import rising_from_zero
 from rfjax.theory.saddle import Saddle
 
 MOST_POINTS = 100_000_000
@@ -48,9 +49,8 @@ def _harmless(slot: Slot, value: Array) -> Array:
 def predict(problem: Problem) -> Prediction:
     """The exact errors of the learner in `problem`, in the limit of many dimensions.
 
-    It works under `jit`, `vmap`, `grad`, `jacfwd` and `hessian`, for any number in the problem
-    but a ridge of 0, and is fast without `jit`. A point that fails is NaN, and adds nothing to a
-    derivative.
+    It works under `jit`, `vmap`, `grad`, `jacfwd` and `hessian`, for any number in the problem,
+    and is fast without `jit`. A point that fails is NaN, and adds nothing to a derivative.
 
     Examples
     --------
@@ -85,7 +85,9 @@ def probe(problem: Problem) -> Prediction:
     )
     valid = valid & detach(saddle.kernel).in_range()
     values = with_interpolation(saddle, valid)
-    status = detach(values.status)
+    status, ridge = detach((values.status, saddle.ridge))
+    if is_traced(saddle.ridge) and (is_traced(ridge) or np.any(ridge == 0)):
+        values = rising_from_zero(saddle, values, valid)
     status = namespace(status, valid).where(valid, status, Status.INVALID).astype(np.int32)
     # A caller's vmap adds an axis in front of every number, so they must all have the same rank.
     problem = problem.at_full_rank() if is_traced(problem) else problem

@@ -80,6 +80,7 @@ def _limit(solution: Solution, ridgeless: Array, critical: Array) -> State:
 def _values(saddle: Saddle, solution: Solution, critical: Array) -> Array:
     good, state = solution.converged > 0, _limit(solution, saddle.ridge == 0, critical)
     state, teacher, ridge = freeze_unless(good, (state, saddle.teacher, saddle.ridge))
+    ridge = freeze_unless(ridge > 0, ridge)
     overlap, norm, intercept = state.overlap, state.orthogonal_norm, state.intercept
     constant = (overlap == 0) & (norm == 0)
     correlation = overlap / jnp.sqrt(jnp.where(constant, 1.0, overlap**2 + norm**2))
@@ -104,7 +105,7 @@ def _values(saddle: Saddle, solution: Solution, critical: Array) -> Array:
     return jnp.where(good & ~jnp.isnan(row).any(), row, np.array(FAILURE))
 
 
-class _Unsolved(Part):
+class Unsolved(Part):
     saddle: Saddle
     wanted: Array
 
@@ -118,10 +119,12 @@ class _Solved(Part):
 
 _STATE = np.zeros(len(State._fields))
 _BLANK = Solution(np.zeros(4), Setting(0.0, 0.0, 0.0, 0.0, 0.0), 0.0, 0.0, _STATE, _STATE, _STATE)
-_WIDTH, _TRAIL = len(Values._fields), 4 * len(Trail._fields)
+_WIDTH = len(Values._fields)
+NO_TRAIL = np.full(4 * len(Trail._fields), np.nan)
 
 
-def _solve_point(point: _Unsolved, trail: Array) -> Array:
+def solve_point(point: Unsolved, trail: Array) -> Array:
+    """The point's `Values`, `Solution` and `Trail`, in one vector."""
     regular, critical = _regular(point.saddle)
     solution, trail = solve(regular, point.wanted > 0, Trail(*trail.reshape(-1, 4)))
     return ravel_pytree((_values(point.saddle, solution, critical), solution, trail))[0]
@@ -143,8 +146,8 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     """
     cost, traced = saddle.teacher.cost, is_traced(saddle)
     width = _WIDTH + traced * sum(map(np.size, jax.tree.leaves(_BLANK)))
-    rows = _Unsolved(detach(saddle), 1.0 * wanted).map_points(
-        Job(_solve_point, width, cost, _TRAIL)
+    rows = Unsolved(detach(saddle), 1.0 * wanted).map_points(
+        Job(solve_point, width, cost, len(NO_TRAIL))
     )
     if not traced:
         return Values(*rows)
