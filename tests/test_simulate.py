@@ -140,9 +140,10 @@ def test_a_sweep_solves_every_width_and_ridge_as_scikit_learn_does(intercept):
     assert solved == len(WIDTHS) * len(RIDGES)
 
 
-def test_a_grid_of_widths_and_ridges_matches_plain_numpy():
-    """The ridges are out of order, and the least is too small for a sweep."""
-    ridges = np.array([*RIDGES[::2], 1e-9, *RIDGES[1::2]])
+def test_a_grid_of_widths_and_ridges_matches_plain_numpy(monkeypatch):
+    """The ridges are out of order, and the least is left to a factorisation at each width."""
+    monkeypatch.setattr("rfjax.empirical.sweep._LEAST_PENALTY", 2e-8)
+    ridges = np.array([*RIDGES[::2], 3e-6, *RIDGES[1::2]])
     figure = Figure("", "squared", "relu", 100, 3, WIDTHS, ridges, "", 0, noise=0.3)
     solvers = [partial(scipy_ridge, spectral=False)] * len(WIDTHS)
     runs, (objective, test_error) = (
