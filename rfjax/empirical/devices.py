@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
 
-from rfjax.numerics.arrays import Array
-from rfjax.numerics.batching import cores, on_cpu
+from rfjax.numerics.arrays import Array, on_cpu
+from rfjax.numerics.batching import cores
 
 T = TypeVar("T")
 

@@ -21,8 +21,7 @@ from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, commo
 from rfjax.model.kernels import Kernel
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import is_traced
-from rfjax.numerics.batching import on_cpu
+from rfjax.numerics.arrays import is_traced, on_cpu
 from rfjax.numerics.programs import prepare_jax
 
 

@@ -45,20 +45,27 @@ def gram(rows: Array) -> Array:
 def weighted_gram(features: Array, root: Array, one: Array) -> Array:
     """XᵀDX for √D = `root`, where X is `features` and then a column of `one`."""
 
-    def part(features: Array, root: Array) -> Array:
-        return gram(jnp.vstack([features.T * root, one * root]))
-
-    parts = math.ceil(len(root) / _CACHED_ROWS)
+    parts, size = math.ceil(len(root) / _CACHED_ROWS), features.shape[1] + 1
     if parts <= 2 or not on_cpu():
-        return part(features, root)
-    height = math.ceil(len(root) / parts)
+        return gram(jnp.vstack([features.T * root, one * root]))
+    # Up to four strips of columns, whose products below the diagonal are summed apart.
+    height, width = math.ceil(len(root) / parts), 32 * max(3, math.ceil(size / 128))
+    lefts = range(0, size, width)
+    pairs = [(i, j) for i in lefts for j in lefts if j <= i]
 
-    def add(count: Array, total: Array) -> Array:
+    def add(count: Array, tiles: dict) -> dict:
         top = jnp.minimum(count * height, len(root) - height)
         some, scale = (lax.dynamic_slice_in_dim(x, top, height) for x in (features, root))
-        return total + part(some, scale * (top + jnp.arange(height) >= count * height))
+        scale *= top + jnp.arange(height) >= count * height
+        strips = {i: some[:, i : i + width] * scale[:, None] for i in lefts}
+        strips[lefts[-1]] = jnp.column_stack([strips[lefts[-1]], one * scale])
+        turned = {i: lax.optimization_barrier(strips[i].T) for i in lefts}
+        return {(i, j): tiles[i, j] + turned[i] @ strips[j] for i, j in pairs}
 
-    return lax.fori_loop(0, parts, add, jnp.zeros((features.shape[1] + 1,) * 2, features.dtype))
+    nothing = jnp.zeros((size, size), features.dtype)
+    tiles = {(i, j): nothing[i : i + width, j : j + width] for i, j in pairs}
+    tiles = lax.fori_loop(0, parts, add, tiles)
+    return jnp.block([[tiles[i, j] if j <= i else tiles[j, i].T for j in lefts] for i in lefts])
 
 
 def cholesky(matrix: Array) -> Linear:
