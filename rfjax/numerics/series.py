@@ -62,4 +62,4 @@ def _(term: Callable[[Any, Array], Array], size: int, primals: tuple, tangents: 
     moving = moving_leaves(tangents[0])
     direction = ravel_pytree(take(tangents[0], moving))[0]
     total = series(WithJacobian(term, moving), size * (1 + len(direction)), *primals)
-    return total[:size], total[size:].reshape(size, -1) @ direction
+    return total[:size], jnp.sum(total[size:].reshape(size, -1) * direction, 1)

@@ -16,11 +16,10 @@ from rfjax.model.part import Part
 from rfjax.numerics.arrays import Array, detach
 from rfjax.numerics.batching import Job
 from rfjax.theory.saddle import Saddle
-from rfjax.theory.values import NO_TRAIL, Unsolved, Values, solve_point
+from rfjax.theory.values import MEASURED, NO_TRAIL, Unsolved, Values, solve_point
 
 # The ridges to try, in units of the features' smallest eigenvalue.
 _LADDER = 4.0 ** -np.arange(2, 20)
-_MEASURED = ~np.isin(Values._fields, ["residual", "status"])
 
 
 class _AtZero(Part):
@@ -58,7 +57,7 @@ def _slopes(point: _AtZero) -> Array:
     chords = (above - at_zero) / ridges
     slopes = chords[1:] - ridges[1:] * jnp.diff(chords, axis=0) / jnp.diff(ridges, axis=0)
     best = _steadiest(slopes, jnp.abs(above[1:]) / ridges[1:])
-    return jnp.where(_MEASURED & jnp.isfinite(best), best, 0.0)
+    return jnp.where((np.arange(len(best)) < MEASURED) & jnp.isfinite(best), best, 0.0)
 
 
 @jax.custom_jvp

@@ -43,6 +43,7 @@ class Values(NamedTuple):
     status: Array
 
 
+MEASURED = Values._fields.index("residual")  # how many fields have a derivative
 FAILURE = Values._make([np.nan] * len(Values._fields))._replace(status=Status.NOT_CONVERGED)
 
 
@@ -135,7 +136,7 @@ def _differentiate_point(point: _Solved) -> Array:
     solution = ravel_pytree(_BLANK)[1](point.solution)
     if not point.fixed_teacher:
         solution = solution._replace(setting=solution.setting._replace(mirrored=0.0))
-    return _values(point.saddle, following(regular, solution), critical)
+    return _values(point.saddle, following(regular, solution), critical)[:MEASURED]
 
 
 def saddle_values(saddle: Saddle, wanted: Array) -> Values:
@@ -154,4 +155,5 @@ def saddle_values(saddle: Saddle, wanted: Array) -> Values:
     solved = _Solved(
         saddle, namespace(rows).stack(rows[_WIDTH:], -1), not is_traced(saddle.teacher)
     )
-    return Values(*solved.map_points(Job(_differentiate_point, _WIDTH, cost)))
+    moving = solved.map_points(Job(_differentiate_point, MEASURED, cost))
+    return Values(*moving, *rows[MEASURED:_WIDTH])
