@@ -15,7 +15,8 @@ from scipy import integrate, stats
 
 import rfjax as rf
 from benchmarks import wide_box
-from rfjax.numerics.batching import Job, Layout, map_points
+from rfjax.numerics.batching import map_points
+from rfjax.numerics.chunks import Job, Layout
 
 CURVE = rf.Problem(
     rf.Classification(flip=0.1), rf.Isotropic(), "hinge", np.linspace(0.5, 8, 70), 0.01
@@ -73,6 +74,14 @@ def test_a_point_may_need_what_one_kernel_cannot_hold(function):
     layout = Layout(jax.tree.structure(points), ((3,),))
     found = map_points(Job(function, 2), layout, (2,), [points])
     assert_allclose(np.transpose(found), [function(jnp.asarray(x)) for x in points])
+
+
+def test_an_accelerators_way_of_batching(monkeypatch):
+    grid = CURVE.replace(ridge=np.geomspace(1e-4, 1, 5)[:, None])
+    expected = rf.predict(grid)
+    for module in ("batching", "chunks", "fusion"):
+        monkeypatch.setattr(f"rfjax.numerics.{module}.on_cpu", lambda: False)
+    assert_allclose(rf.predict(grid).test_error, expected.test_error, rtol=1e-9)
 
 
 def test_new_values_and_sizes_do_not_recompile():

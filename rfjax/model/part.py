@@ -12,7 +12,8 @@ import numpy as np
 
 from rfjax.model.checks import Interval, as_numbers, common_shape
 from rfjax.numerics.arrays import Array, is_traced, namespace
-from rfjax.numerics.batching import Job, Layout, map_points
+from rfjax.numerics.batching import map_points
+from rfjax.numerics.chunks import Job, Layout
 
 T = TypeVar("T")
 

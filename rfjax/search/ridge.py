@@ -6,7 +6,7 @@ import numpy as np
 from rfjax.model.problem import Problem, require_problem
 from rfjax.model.spectra import Spectrum
 from rfjax.numerics.arrays import Array, detach, namespace
-from rfjax.numerics.batching import Job
+from rfjax.numerics.chunks import Job
 from rfjax.search.optimum import Optimum, optimum
 from rfjax.search.scalar import Axis, tune
 from rfjax.theory.predict import probe

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from rfjax.model.part import Part
 from rfjax.numerics.arrays import Array, detach
-from rfjax.numerics.batching import Job
+from rfjax.numerics.chunks import Job
 from rfjax.theory.saddle import Saddle
 from rfjax.theory.values import MEASURED, NO_TRAIL, Unsolved, Values, solve_point
 

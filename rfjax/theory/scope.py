@@ -12,7 +12,7 @@ from rfjax.model.checks import brief
 from rfjax.model.part import Part
 from rfjax.model.teachers import Classification
 from rfjax.numerics.arrays import Array, freeze_unless, is_traced, namespace
-from rfjax.numerics.batching import Job
+from rfjax.numerics.chunks import Job
 from rfjax.numerics.programs import prepare_jax
 
 

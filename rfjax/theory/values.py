@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from rfjax.model.part import Part, number
 from rfjax.model.results import Status
 from rfjax.numerics.arrays import Array, detach, freeze_unless, is_traced, namespace, zero_where
-from rfjax.numerics.batching import Job
+from rfjax.numerics.chunks import Job
 from rfjax.numerics.fusion import stored
 from rfjax.theory.guess import Trail
 from rfjax.theory.implicit import following
