@@ -25,7 +25,7 @@ _CPU_STACK_BYTES = 2**22
 _ACCELERATOR_STACK_BYTES = 2**34
 # BLAS uses several threads on a fit above the first size in bytes, and gains above the second.
 _TINY_BYTES, _THREADED_BYTES = 2**19, 2**29
-_ALIGNMENT = 64  # bytes
+_ALIGNMENT, _RECYCLED_BYTES = 64, 31 * 2**20
 # Python's share of a fit, which threads cannot overlap, limits how many are of use.
 _MOST_THREADS = 8
 
@@ -132,6 +132,16 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def _recycle_memory() -> None:
+    """Free one large block, from which glibc learns to keep blocks up to that size for reuse.
+
+    Otherwise it hands each result back to the system, and touching fresh memory takes a tenth of
+    a simulation's time.
+    """
+    np.empty(_RECYCLED_BYTES, np.uint8)
+
+
 def run_jobs(work: Callable[[T, Event], None], jobs: Sequence[T], job_bytes: float) -> None:
     """Call `work(job, stop)` for each job. `stop` is set when the caller is interrupted.
 
@@ -140,6 +150,7 @@ def run_jobs(work: Callable[[T, Event], None], jobs: Sequence[T], job_bytes: flo
     """
     if len(jobs) == 1 and job_bytes <= _TINY_BYTES:
         return work(jobs[0], Event())
+    _recycle_memory()
     most = min(cores() if on_cpu() else 2, _MOST_THREADS, _memory() // (2 * job_bytes))
     workers, stop = int(max(1, min(most, len(jobs)))), Event()
     # BLAS threads spin while they wait. With more of them than cores, a fit takes ten times longer.
