@@ -10,7 +10,7 @@ from jax import lax
 from rfjax.numerics.arrays import Array
 
 # The relative residual that is sought, and the one from which products may be in single precision.
-_GOAL, _ROUGH = 2e-8, 5e-5
+_GOAL, _ROUGH = 4e-8, 5e-5
 
 
 class _State(NamedTuple):
