@@ -10,7 +10,6 @@ from threading import Event
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from threadpoolctl import ThreadpoolController
@@ -42,15 +41,16 @@ def _sharding(stack: int) -> NamedSharding | None:
 def put(stack: Array, shape: tuple[int, ...] | None = None) -> Array:
     """Place a stack once, for many calls to share, with zeros to fill it up to `shape`."""
     shape, sharding = shape or stack.shape, _sharding(len(stack))
-    if isinstance(stack, jax.Array):
-        stack = jnp.pad(stack, [(0, full - n) for full, n in zip(shape, stack.shape, strict=True)])
-    else:
+    if on_cpu():
         # A CPU reads an aligned array in place. NumPy's fresh memory is also the faster to touch.
         room = np.zeros(math.prod(shape) + _ALIGNMENT // 8)
         held = room[-room.ctypes.data % _ALIGNMENT // 8 :][: math.prod(shape)].reshape(shape)
         held[tuple(map(slice, stack.shape))] = stack
-        stack = held
-    return stack if on_cpu() and sharding is None else jax.device_put(stack, sharding)
+        return held if sharding is None else jax.device_put(held, sharding)
+    if shape != stack.shape:
+        margins = [(0, full - size) for full, size in zip(shape, stack.shape, strict=True)]
+        stack = stack.__array_namespace__().pad(stack, margins)
+    return jax.device_put(stack, sharding)
 
 
 def per_trial(function: Callable[..., T], reuse: tuple[int, ...] = ()) -> Callable[..., T]:

@@ -15,13 +15,12 @@ from rfjax.empirical.attempts import Objective
 from rfjax.empirical.design import Design, padded, working_bytes
 from rfjax.empirical.devices import put, require_memory, run_jobs, stack_size
 from rfjax.empirical.labels import as_data, as_signs
-from rfjax.empirical.paths import positions
 from rfjax.empirical.solver import solve
 from rfjax.model.checks import NON_NEGATIVE, as_flag, as_name, as_numbers, common_shape
 from rfjax.model.kernels import Kernel
 from rfjax.model.losses import TASKS, as_loss
 from rfjax.model.results import Status
-from rfjax.numerics.arrays import is_traced, on_cpu
+from rfjax.numerics.arrays import is_traced, on_cpu, positions
 from rfjax.numerics.programs import prepare_jax
 
 

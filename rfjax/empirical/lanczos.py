@@ -52,6 +52,7 @@ def damped_products(
 
     `times` multiplies each row of its argument by that row's M, and `roughly` does so in single
     precision. A product's error counts in proportion to the residual, so later ones can be rough.
+    With shifts of 0, one step is enough.
     """
 
     def unfinished(goal: float, state: _State) -> Array:

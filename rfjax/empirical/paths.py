@@ -1,6 +1,5 @@
 """Sort a batch's points by the work that they share, and solve them in that order."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
@@ -17,8 +16,9 @@ from rfjax.empirical.sources import Draw, Source, fingerprint
 from rfjax.empirical.sweep import sweep
 from rfjax.model.kernels import Kernel
 from rfjax.model.problem import Problem
+from rfjax.numerics.arrays import positions
 
-_LONGEST_PATH = 256
+_LONGEST_PATH = 256  # which bounds the memory of a path's fits
 
 
 class Path(NamedTuple):
@@ -46,11 +46,6 @@ class Fits(NamedTuple):
     train_loss: np.ndarray
     gap: np.ndarray
     status: np.ndarray
-
-
-def positions(batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """For each point of `shape`, the flat index of its item in a `batch` that broadcasts to it."""
-    return (np.arange(math.prod(batch)).reshape(batch) + np.zeros(shape, int)).ravel()
 
 
 def families(problem: Problem, source: Source) -> list[list[Path]]:
@@ -83,7 +78,7 @@ def families(problem: Problem, source: Source) -> list[list[Path]]:
 def solve_paths(
     design: Design, draw: Draw, paths: Sequence[Path], stop: Event
 ) -> Iterator[tuple[Path, Fits]]:
-    """Parts of the paths with their fits, until every point has had its turn."""
+    """Parts of the paths with their fits: first all that sweeps solve, and then the rest."""
 
     @lru_cache(maxsize=1)
     def labels(rows: int, teacher: Hashable) -> np.ndarray:

@@ -17,7 +17,8 @@ from rfjax.empirical.devices import require_memory, run_jobs, stack_size
 from rfjax.empirical.paths import Fits, Path, families, solve_paths
 from rfjax.empirical.rows import RealRows
 from rfjax.empirical.simulation import Simulation
-from rfjax.empirical.sources import Draw, Source, Synthetic
+from rfjax.empirical.sources import Draw, Source
+from rfjax.empirical.synthetic import Synthetic
 from rfjax.model.checks import as_count, as_name
 from rfjax.model.data import DataTeacher
 from rfjax.model.features import Covariance

@@ -25,7 +25,7 @@ from rfjax.empirical.linear import single
 from rfjax.empirical.quadratic import LeastSquares, keep_certified, pack
 from rfjax.numerics.arrays import Array
 
-_BLOCK = 320
+_BLOCK = 320  # columns
 # A CPU multiplies about this many vectors by a matrix in the time that it takes to read the matrix.
 _WIDTHS_TOGETHER = 5
 # Lanczos's method takes some 9·range^¼ steps for penalties whose ends differ by this factor.
@@ -64,11 +64,11 @@ def _times(rows: Array, inverse: Array, index: Array) -> Array:
 @per_trial
 def _correction(features: Array, system: LeastSquares, inverse: Array, start: Array) -> _Correction:
     columns, index = _block(features, len(system.root), start)
+    # An intercept fits its own direction, and leaves the columns the rest.
     columns = system.without_free(system.root * columns.T * (index >= start)[:, None])
     image = _times(columns, inverse, index)
-    factor = lax.linalg.cholesky(
-        (jnp.eye(len(index)) + image @ columns.T).T, symmetrize_input=False
-    )
+    inner = jnp.eye(len(index)) + image @ columns.T
+    factor = lax.linalg.cholesky(inner.T, symmetrize_input=False)
     transposed = lax.linalg.triangular_solve(factor, image, left_side=True, lower=True)
     return _Correction(transposed.T, transposed, index)
 
@@ -97,9 +97,8 @@ def _duals(
 
     def product(inverse: Array, matrix: Array, transposed: Array, vectors: Array) -> Array:
         vectors = vectors.astype(inverse.dtype)
-        return (
-            _times(vectors, inverse, correction.index) - (used * (vectors @ matrix)) @ transposed
-        ).astype(float)
+        before = _times(vectors, inverse, correction.index)
+        return (before - (used * (vectors @ matrix)) @ transposed).astype(float)
 
     parts = inverse, correction.matrix, correction.transposed
     times, roughly = partial(product, *parts), partial(product, *map(single, parts))
@@ -154,6 +153,7 @@ def _bands(penalties: np.ndarray, least: float) -> list[np.ndarray]:
     low, high = penalties.min(0), penalties.max(0)
     if not len(usable := np.flatnonzero((low > least) & (high <= _WIDEST_RANGE * low))):
         return []
+    # Cut the range into the fewest equal parts that are narrow enough.
     depth = np.log(high[usable].max() / low[usable]) / np.log(_WIDEST_RANGE)
     band = np.ceil(depth / (depth.max() + 1e-9) * np.ceil(depth.max())).clip(1)
     return [usable[band == own] for own in np.unique(band)]
@@ -163,6 +163,7 @@ def _sweep(attempts: Attempts, widths: np.ndarray, penalties: np.ndarray) -> Ite
     """The solutions at each width in turn."""
     features, each = attempts.design.features, attempts.design.each
     system, blank = LeastSquares.of(attempts), attempts.blank()
+    # Without a column, the misfit would have this squared norm.
     energy = np.vecdot(system.target, system.target) - np.vecdot(system.target, system.free) ** 2
     pole = penalties.min() * math.sqrt(penalties.max() / penalties.min())
     steps = _MOST_STEPS if np.ptp(penalties) else 1

@@ -1,5 +1,6 @@
 """Small helpers for code that runs on concrete and on traced arrays."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +46,11 @@ def zero_where(condition: Array, value: Array) -> Array:
 def freeze_unless(condition: Array, tree: Any) -> Any:
     """The same values, through which no derivative passes, not even a NaN, unless `condition`."""
     return jax.tree.map(lambda x: jnp.where(condition, x, jax.lax.stop_gradient(x)), tree)
+
+
+def positions(batch: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """For each point of `shape`, the flat index of its item in a `batch` that broadcasts to it."""
+    return (np.arange(math.prod(batch)).reshape(batch) + np.zeros(shape, int)).ravel()
 
 
 def power_of_two(size: int, least: int) -> int:
