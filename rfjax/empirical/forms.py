@@ -139,8 +139,11 @@ class Dual(NamedTuple):
         # Rows without curvature decouple. Treating all rows so would cancel at a small penalty.
         curved = curvature * (self.energy + lift) > 1e-3 * penalty
 
+        def gram_times(vector: Array) -> Array:
+            return self.gram @ vector if exact else self.single @ single(vector)
+
         def times(x: Array) -> Array:
-            return penalty * x + root * (self.single @ single(root * x) + lift * (root @ x))
+            return penalty * x + root * (gram_times(root * x) + lift * (root @ x))
 
         def factorise(gram: Array, root: Array) -> Linear:
             root, ridge, ones = (x.astype(gram.dtype) for x in (root, penalty, lift))
@@ -161,11 +164,7 @@ class Dual(NamedTuple):
             a = coefficients[:-1]
             residual = penalty * a + slope
             plain = jnp.where(curved, 0.0, -residual / penalty)
-            if exact:
-                moved = self.gram @ plain
-            else:
-                moved, gradient = (single(jnp.stack([plain, residual])) @ self.single).astype(float)
-            moved += lift * (a + plain).sum()
+            moved = gram_times(plain) + lift * (a + plain).sum()
             right = -jnp.where(curved, residual / root, 0.0) - root * moved
 
             if method == Method.SPARSE:
@@ -176,7 +175,7 @@ class Dual(NamedTuple):
                 # The step's squared error, in the Hessian's norm, is at most that of this system's
                 # residual. It should be small beside the decrement, which is affine in x.
                 pull = lift * slope.sum()
-                gradient += pull
+                gradient = gram_times(residual) + pull
                 constant, linear = gradient @ plain + pull * a.sum(), root * gradient
 
                 def solved(x: Array, left: Array) -> Array:
