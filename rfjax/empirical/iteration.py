@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rfjax.empirical.certificate import certify
+from rfjax.empirical.certificate import Totals, certify
 from rfjax.empirical.devices import check, per_trial
 from rfjax.empirical.forms import Form
 from rfjax.empirical.linear import Method
@@ -62,6 +62,15 @@ class State(NamedTuple):
     own: Any  # what only the method needs
 
 
+def target_gap(form: Form, goal: Goal, coefficients: Array, rows: Rows, *ends: Array) -> Array:
+    """A gap between the `ends` that makes the weights accurate too.
+
+    It bounds their squared error in units of the penalty, which may be little of the objective.
+    """
+    penalty = goal.penalty * form.inner(coefficients, coefficients, rows.prediction) / 2
+    return jnp.fmin(jnp.fmax(1e-8 * penalty / Totals(*rows.totals).loss, ends[0]), ends[1])
+
+
 def judge(
     form: Form,
     goal: Goal,
@@ -70,9 +79,9 @@ def judge(
     rows: Rows,
     scale: Array,
     method: Method,
-    margin: Array = 0.01,
+    target: Array,
 ) -> Progress:
-    """Certify the result of a step, and say whether to go on."""
+    """Certify the result of a step, and say whether to go on towards the `target` gap."""
     penalty, one, tolerance = goal
     squared_norm = jnp.abs(form.inner(coefficients, coefficients, rows.prediction))
     stationarity = form.stationarity(coefficients, scale * rows.slope, penalty)
@@ -80,8 +89,7 @@ def judge(
     objective, gap, quadratic, infeasibility, alignment = certify(
         rows.totals, products, penalty, one
     )
-    # Going on past the promised gap, where rounding allows, makes the weights accurate too.
-    accurate = (quadratic <= margin * tolerance) & (gap <= 10 * margin * tolerance)
+    accurate = (quadratic <= target) & (gap <= jnp.minimum(10 * target, tolerance / 2))
     stalled = (jnp.maximum(gap, before.gap) <= tolerance) & (gap > 0.5 * before.gap)
     infeasible = (infeasibility > tolerance) & (alignment < _INFEASIBLE)
     # A stall ends the fit only if an exact step led to it. Otherwise it calls for a better method.
@@ -96,7 +104,7 @@ def in_bursts(step: Callable[..., State]) -> Callable[..., State]:
 
     def burst(form: Form, task: Any, goal: Goal, state: State, *, method: Method) -> State:
         rows, columns = form[0].shape
-        most, first = int(min(1 + _BURST / (rows * columns**2), 1000)), state.progress.steps_left
+        most, first = int(min(1 + _BURST / (rows * (columns + 100) ** 2), 1000)), state.progress.steps_left
 
         def going(state: State) -> Array:
             taken = first - state.progress.steps_left

@@ -1,12 +1,10 @@
 """Minimise Σ loss + (penalty/2)‖w‖² by Newton's method.
 
 A loss with kinks is handled by the method of multipliers: Newton's method then runs on its Moreau
-envelope, whose centre moves and whose step v shrinks. A step has two compiled halves, which see
-either the loss or the matrix but never both, so a new width compiles no loss again. Only for a
-small matrix, where calling them would take most of the time, are they compiled into one loop.
+envelope, whose centre moves and whose step v shrinks. A prox is slow to compile, so those steps have
+two compiled halves, which see either the loss or the matrix. A new width then compiles no prox.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from threading import Event
@@ -18,13 +16,12 @@ from jax import lax
 
 from rfjax.empirical.devices import per_trial
 from rfjax.empirical.forms import Form
-from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge
+from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge, target_gap
 from rfjax.empirical.linear import Method
 from rfjax.empirical.steps import Guess, Model, Step, Task, advance, begin
 from rfjax.numerics.arrays import Array
 
 _MOST_FAILED_STEPS = 6
-_SMALL_MATRIX = 2**18  # entries
 
 
 class Plan(NamedTuple):
@@ -42,9 +39,9 @@ class Direction(NamedTuple):
     step: Step
 
 
-def _forcing(goal: Goal, before: Progress, now: Progress) -> Array:
+def _forcing(target: Array, before: Progress, now: Progress) -> Array:
     """How accurately to solve for a step: roughly while far off, and no better than is needed."""
-    useful = 0.3 * jnp.sqrt(jnp.maximum(now.gap, 0.01 * goal.tolerance / now.gap))
+    useful = 0.3 * jnp.sqrt(jnp.maximum(now.gap, target / now.gap))
     # The first step goes from 0 to a guess, which a rough one would waste.
     return jnp.where(before.gap == jnp.inf, 0.01, jnp.clip(useful, 0.01, 0.3))
 
@@ -63,12 +60,15 @@ def _turn(
     """Move the coefficients as the rows have moved, certify them, and find the next direction."""
     moved = before.active & (model.length > 0)
     coefficients = before.coefficients + jnp.where(moved, model.length * last.change, 0.0)
-    now = judge(form, goal, before, coefficients, rows, scale, method)
+    # An exact step gains many digits, but conjugate gradients pay for each.
+    most = (0.01 if method >= Method.DOUBLE else 0.3) * goal.tolerance
+    target = target_gap(form, goal, coefficients, rows, 0.01 * goal.tolerance, most)
+    now = judge(form, goal, before, coefficients, rows, scale, method, target)
     active = before.active & now.active & (model.failures < _MOST_FAILED_STEPS)
 
     def solve() -> tuple[Direction, Array]:
         newton = form.newton(
-            model.curvature, goal.penalty, goal.one, method, _forcing(goal, before, now)
+            model.curvature, goal.penalty, goal.one, method, _forcing(target, before, now)
         )
         change, good = newton(coefficients, model.slope)
         prediction = form.predict(change)
@@ -96,11 +96,11 @@ def _step(
     return State(progress, rows, (model, search, direction))
 
 
-_advance_stack, _turn_stack = per_trial(advance), per_trial(_turn)
+_envelope_step = partial(_step, partial(per_trial(advance), direct=False), per_trial(_turn))
 
 
 @in_bursts
-def _small_steps(form: Form, task: Task, goal: Goal, state: State, method: Method) -> State:
+def _direct_steps(form: Form, task: Task, goal: Goal, state: State, method: Method) -> State:
     return _step(partial(advance, direct=True), _turn, form, task, goal, state, method)
 
 
@@ -114,13 +114,10 @@ def minimise(
     guess: Guess = None,
 ) -> State:
     """Solve the `wanted` fits of a stack."""
-    progress, direct = Progress.at_zero(form, wanted, plan.steps + 1), plan.smoothing is None
+    progress = Progress.at_zero(form, wanted, plan.steps + 1)
     rows, model, search, step = begin(task, guess, plan.smoothing, goal.penalty)
     state = State(progress, rows, (model, search, Direction(progress.coefficients, step)))
-    if direct and math.prod(form[0].shape[1:]) <= _SMALL_MATRIX:
-        steps = _small_steps
-    else:
-        steps = partial(_step, partial(_advance_stack, direct=direct), _turn_stack)
+    steps = _direct_steps if plan.smoothing is None else _envelope_step
     return iterate(partial(steps, form, task, goal), state, plan.method, stop)
 
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from rfjax.empirical.certificate import Totals
 from rfjax.empirical.forms import Dual, Form, Primal, has_full_rank
-from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge
+from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge, target_gap
 from rfjax.empirical.linear import Method
 from rfjax.empirical.steps import Guess, Task, no_rows
 from rfjax.model.kernels import Polyline
@@ -54,19 +54,8 @@ def _assess(
 ) -> tuple[Progress, Rows]:
     prediction, point = form.predict(coefficients), jnp.broadcast_to(task.kernel.kink, slope.shape)
     rows = Rows(prediction, point, slope, task.totals(prediction, point, slope))
-    # The smaller the penalty beside the loss, the less a given gap says of the weights.
-    penalty = goal.penalty * form.inner(coefficients, coefficients, prediction) / 2
-    margin = jnp.fmax(jnp.minimum(10 * penalty / Totals(*rows.totals).loss, 0.1), 1e-5)
-    return judge(
-        form,
-        goal._replace(tolerance=_GAP),
-        before,
-        coefficients,
-        rows,
-        task.scale,
-        Method.DOUBLE,
-        margin,
-    ), rows
+    target, goal = target_gap(form, goal, coefficients, rows, 1e-14, _GAP / 10), goal._replace(tolerance=_GAP)
+    return judge(form, goal, before, coefficients, rows, task.scale, Method.DOUBLE, target), rows
 
 
 def _without_ties(form: Form, task: Task, goal: Goal, state: State) -> State:
