@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 
 import rfjax as rf
-from rfjax.empirical import attempts, wedge
+from rfjax.empirical import attempts, solver, wedge
 
 ROWS = 60
 NARROW, WIDE = 12, 120
@@ -90,6 +90,31 @@ def test_noisy_class_labels_scale_the_margin(loss):
     assert_optimal(fit, X, y, CVXPY_LOSSES[loss], 0.5, "classification", True, 1e-6)
 
 
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("loss", ["hinge", "lad"])
+@pytest.mark.parametrize(
+    ("width", "rank", "others"),
+    [(NARROW, NARROW, []), (WIDE, 20, []), (WIDE, WIDE, ["interior_point"])],
+)
+def test_a_wedge_needs_no_multipliers(width, rank, others, loss, intercept, monkeypatch):
+    """A later attempt would hide a fault in these. Dependent rows defeat the active sets."""
+    for method in ["minimise", *others]:
+        monkeypatch.delattr(attempts, method)
+    X, y = data(rank)
+    X = np.tile(X, width // rank)
+    fits = rf.fit(X, y, loss, [1, 1e-2], "classification", intercept)
+    for fit, ridge in zip((fits[0], fits[1]), (1, 1e-2), strict=True):
+        assert_optimal(fit, X, y, CVXPY_LOSSES[loss], ridge, "classification", intercept, 1e-9)
+
+
+def test_a_finished_fit_waits_for_the_rest_of_its_stack(monkeypatch):
+    monkeypatch.delattr(solver, "_solve_surely")
+    X, y = map(np.stack, zip(*(data(WIDE, "regression", seed) for seed in range(32)), strict=True))
+    X[::2] *= np.geomspace(1, 1e-3, WIDE)  # which takes more steps
+    fits = rf.fit(X, y, "squared", 0, "regression")
+    np.testing.assert_allclose(fits.weights, np.vecdot(np.linalg.pinv(X), y[:, None]), atol=1e-5)
+
+
 @pytest.mark.parametrize("width", [100, 400])
 def test_large_fits_match_scikit_learn(width):
     """At this size, steps are iterative, in single precision, or on the active rows only."""
@@ -167,8 +192,9 @@ def test_ties_at_no_ridge_go_to_the_least_norm():
     """Each column marks a group of six rows, whose median is anywhere between the middle two."""
     X, y = np.repeat(np.eye(10), 6, 0), data(NARROW, "regression")[1]
     middle = np.sort(y.reshape(10, 6))[:, 2:4]
-    fit = rf.fit(X, y, "lad", 0, "regression")
-    np.testing.assert_allclose(fit.weights, np.clip(0, *middle.T), atol=1e-6)
+    fits = rf.fit(X, y, "lad", [0, 1e-10], "regression")
+    np.testing.assert_allclose(fits.weights[0], np.clip(0, *middle.T), atol=1e-6)
+    np.testing.assert_allclose(fits.weights[1], np.clip(0, *middle.T), atol=1e-2)
 
 
 def test_a_tied_intercept_is_the_middle_of_its_interval():

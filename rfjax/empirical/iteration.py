@@ -1,5 +1,6 @@
 """What every iterative method shares: its state, its test for stopping, and its loop."""
 
+import math
 from collections.abc import Callable
 from threading import Event
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from rfjax.numerics.arrays import Array
 _INFEASIBLE = 1e-7
 # A compiled loop comes back to the host, where Ctrl-C acts, after about this many multiplications.
 _BURST = 1e10
+_ROW_COST = 100  # the rest of the work on a row, in columns
 
 
 class Goal(NamedTuple):
@@ -104,7 +106,8 @@ def in_bursts(step: Callable[..., State]) -> Callable[..., State]:
 
     def burst(form: Form, task: Any, goal: Goal, state: State, *, method: Method) -> State:
         rows, columns = form[0].shape
-        most, first = int(min(1 + _BURST / (rows * (columns + 100) ** 2), 1000)), state.progress.steps_left
+        most = math.ceil(_BURST / (rows * (columns + _ROW_COST) ** 2))
+        first = state.progress.steps_left
 
         def going(state: State) -> Array:
             taken = first - state.progress.steps_left

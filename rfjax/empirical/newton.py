@@ -1,7 +1,7 @@
 """Minimise Σ loss + (penalty/2)‖w‖² by Newton's method.
 
 A loss with kinks is handled by the method of multipliers: Newton's method then runs on its Moreau
-envelope, whose centre moves and whose step v shrinks. A prox is slow to compile, so those steps have
+envelope, whose centre moves and whose step v shrinks. A prox is slow to compile, so such a step has
 two compiled halves, which see either the loss or the matrix. A new width then compiles no prox.
 """
 
@@ -16,7 +16,16 @@ from jax import lax
 
 from rfjax.empirical.devices import per_trial
 from rfjax.empirical.forms import Form
-from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge, target_gap
+from rfjax.empirical.iteration import (
+    Goal,
+    Progress,
+    Rows,
+    State,
+    in_bursts,
+    iterate,
+    judge,
+    target_gap,
+)
 from rfjax.empirical.linear import Method
 from rfjax.empirical.steps import Guess, Model, Step, Task, advance, begin
 from rfjax.numerics.arrays import Array

@@ -15,7 +15,16 @@ from jax import lax
 
 from rfjax.empirical.certificate import Totals
 from rfjax.empirical.forms import Dual, Form, Primal, has_full_rank
-from rfjax.empirical.iteration import Goal, Progress, Rows, State, in_bursts, iterate, judge, target_gap
+from rfjax.empirical.iteration import (
+    Goal,
+    Progress,
+    Rows,
+    State,
+    in_bursts,
+    iterate,
+    judge,
+    target_gap,
+)
 from rfjax.empirical.linear import Method
 from rfjax.empirical.steps import Guess, Task, no_rows
 from rfjax.model.kernels import Polyline
@@ -54,7 +63,8 @@ def _assess(
 ) -> tuple[Progress, Rows]:
     prediction, point = form.predict(coefficients), jnp.broadcast_to(task.kernel.kink, slope.shape)
     rows = Rows(prediction, point, slope, task.totals(prediction, point, slope))
-    target, goal = target_gap(form, goal, coefficients, rows, 1e-14, _GAP / 10), goal._replace(tolerance=_GAP)
+    target = target_gap(form, goal, coefficients, rows, 1e-14, _GAP / 10)
+    goal = goal._replace(tolerance=_GAP)
     return judge(form, goal, before, coefficients, rows, task.scale, Method.DOUBLE, target), rows
 
 
