@@ -15,6 +15,7 @@ from rfjax.model.features import FeatureMap
 from rfjax.model.problem import Problem
 from rfjax.model.teachers import Teacher
 from rfjax.numerics.arrays import Array
+from rfjax.numerics.fusion import stored
 
 _TEST_BLOCK = 500
 _NOISE_BLOCK = 64
@@ -80,7 +81,7 @@ def _training_set(
 ) -> tuple[Array, Array]:
     features = _apply(feature_map, rows.inputs)
     features = features if noise is None else features + feature_map.noise * noise
-    return features, _field(feature_map, rows)
+    return stored(features), _field(feature_map, rows)  # which then overwrite the product
 
 
 @per_trial
