@@ -226,6 +226,14 @@ def test_a_tiny_ridge_is_near_its_limit(loss, width):
     np.testing.assert_allclose(fits.weights[0], fits.weights[1], atol=1e-6)
 
 
+@pytest.mark.parametrize(("loss", "slope"), [("logistic", 0.5), ("hinge", 1), ("lad", 1)])
+@pytest.mark.parametrize("width", [NARROW, WIDE])
+def test_a_huge_ridge_keeps_the_direction_of_the_weights(loss, slope, width):
+    X, y = data(width)
+    fit = rf.fit(X, y, loss, 1e14, "classification")
+    np.testing.assert_allclose(1e14 * fit.weights, slope * y @ X / ROWS, atol=1e-6)
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 @pytest.mark.parametrize("loss", ["squared", "hinge", "logistic"])
 def test_scaling_the_features_trades_against_the_ridge(loss, scale):

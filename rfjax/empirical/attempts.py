@@ -118,7 +118,7 @@ class Attempts:
         guess: Solution | None = None,
         neglected: np.ndarray | float = 0.0,
     ) -> None:
-        """Minimise the loss itself if it is smooth, and otherwise or failing that its envelope.
+        """Minimise by the fast methods that suit the loss, and failing those on its envelope.
 
         A penalty that is `neglected` counts towards the gap.
         """
@@ -138,10 +138,8 @@ class Attempts:
             elif np.all(self.task.kernel.is_wedge()):
                 wedged = self.task._replace(kernel=Wedge.of(self.task.kernel))
                 if isinstance(form, Dual):
-                    yield (
-                        wedged,
-                        partial(active_set, method=on_curved, guess=start, width=self.width),
-                    )
+                    swaps = partial(active_set, method=on_curved, guess=start, width=self.width)
+                    yield wedged, swaps
                 yield wedged, interior_point
             plan = Plan(self._first_smoothing(penalty), on_curved, _MOST_STEPS)
             yield self.task, partial(minimise, plan=plan, guess=start)

@@ -31,6 +31,7 @@ from rfjax.empirical.steps import Guess, Model, Step, Task, advance, begin
 from rfjax.numerics.arrays import Array
 
 _MOST_FAILED_STEPS = 6
+_LEAST_FORCING = 0.01
 
 
 class Plan(NamedTuple):
@@ -48,11 +49,9 @@ class Direction(NamedTuple):
     step: Step
 
 
-def _forcing(target: Array, before: Progress, now: Progress) -> Array:
+def _forcing(gap: Array, target: Array) -> Array:
     """How accurately to solve for a step: roughly while far off, and no better than is needed."""
-    useful = 0.3 * jnp.sqrt(jnp.maximum(now.gap, target / now.gap))
-    # The first step goes from 0 to a guess, which a rough one would waste.
-    return jnp.where(before.gap == jnp.inf, 0.01, jnp.clip(useful, 0.01, 0.3))
+    return jnp.clip(0.3 * jnp.sqrt(jnp.maximum(gap, target / gap)), _LEAST_FORCING, 0.3)
 
 
 def _turn(
@@ -69,16 +68,18 @@ def _turn(
     """Move the coefficients as the rows have moved, certify them, and find the next direction."""
     moved = before.active & (model.length > 0)
     coefficients = before.coefficients + jnp.where(moved, model.length * last.change, 0.0)
-    # An exact step gains many digits, but conjugate gradients pay for each.
-    most = (0.01 if method >= Method.DOUBLE else 0.3) * goal.tolerance
-    target = target_gap(form, goal, coefficients, rows, 0.01 * goal.tolerance, most)
+    # An exact step gains many digits in every direction, but conjugate gradients pay for each.
+    shares = (0.01, 0.01) if method >= Method.DOUBLE else (1e-8, 0.3)
+    target = target_gap(form, goal, coefficients, rows, *(x * goal.tolerance for x in shares))
     now = judge(form, goal, before, coefficients, rows, scale, method, target)
-    active = before.active & now.active & (model.failures < _MOST_FAILED_STEPS)
+    # The first step must be taken, since w = 0 may pass for tiny weights, and not roughly, since
+    # it leads to the guess.
+    first = (before.gap == jnp.inf) & (now.steps_left > 0)
+    active = before.active & (now.active | first) & (model.failures < _MOST_FAILED_STEPS)
 
     def solve() -> tuple[Direction, Array]:
-        newton = form.newton(
-            model.curvature, goal.penalty, goal.one, method, _forcing(target, before, now)
-        )
+        forcing = jnp.where(first, _LEAST_FORCING, _forcing(now.gap, target))
+        newton = form.newton(model.curvature, goal.penalty, goal.one, method, forcing)
         change, good = newton(coefficients, model.slope)
         prediction = form.predict(change)
         inner = jnp.stack([form.inner(c, change, prediction) for c in (coefficients, change)])

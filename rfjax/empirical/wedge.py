@@ -35,7 +35,7 @@ _CORRECTORS, _MOST_STEPS = 3, 40
 # These methods end so fast that they can aim for a gap that makes the weights accurate too.
 _GAP = 1e-9
 # The curvature, in units of penalty/‖x‖², that holds a row on the kink.
-_STIFF = 1e13
+_STIFF = 1e14
 
 
 class Wedge(NamedTuple):
@@ -191,9 +191,11 @@ def active_set(
 ) -> State:
     """Hold some rows on the kink, then swap all that prove wrong. It needs independent rows."""
     kink, low, high, _ = task.kernel
+    # Without a guess, hold every row if the columns and the penalty let them all reach the kink.
     interpolates = width + goal.one >= task.present.sum(1)
     at_zero = np.where(task.shift + kink > 0, low, high)
-    slope = guess[1] if guess else np.where(interpolates[:, None], (low + high) / 2, at_zero)
+    pliant = interpolates & (goal.penalty * task.reach < form.energy * (high - low)[:, 0])
+    slope = guess[1] if guess else np.where(pliant[:, None], (low + high) / 2, at_zero)
     slope = np.where(task.scale == 0, at_zero, slope)
     # As the held rows near the number of columns, they come too close to dependent.
     most = np.where(interpolates, np.inf, 0.9 * width)
