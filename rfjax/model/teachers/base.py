@@ -15,7 +15,7 @@ import numpy as np
 from rfjax.model.part import Part
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.quadrature import Rule, sort
-from rfjax.numerics.roots import crossings, with_derivative
+from rfjax.numerics.roots import crossings
 
 
 class Density(NamedTuple):
@@ -127,12 +127,11 @@ class Teacher(Part):
 
 FINE = Rule(12, pieces=1)
 _SCAN = np.linspace(-7.0, 7.0, 113)
-_GENTLE = 20  # spreads that a panel may sweep through
 _FELT = 6.2  # spreads: the distance at which a bend stops mattering
 
 
 def with_sharp_places(gaps: Callable[[Array], Array], known: Array, count: int) -> Array:
-    """The `known` panel edges of an outer normal variable, and more where a bend is crossed fast.
+    """The `known` panel edges of an outer normal variable, and more round where a bend is crossed.
 
     `gaps` gives the distance from a component's centre to each bend, in spreads. A narrow
     component leaves the bend almost unsmoothed, which no fixed rule could resolve.
@@ -141,15 +140,8 @@ def with_sharp_places(gaps: Callable[[Array], Array], known: Array, count: int) 
     def levels(x: Array) -> Array:
         return (gaps(x)[..., None] + np.array([-_FELT, 0.0, _FELT])).reshape(len(x), -1)
 
-    fixed = jnp.clip(jnp.append(known, Rule(1).normal_edges()), -7.0, 7.0)
-    places = crossings(levels, sort(jnp.append(_SCAN, fixed[:-5])), count)
-    # A crossing that is gentle on the scale of the panel that holds it needs no edge.
-    at = jnp.clip(places, -7.0, 7.0)[:, None]
-    width = jnp.where(fixed > at, fixed, 7.0).min(1) - jnp.where(fixed < at, fixed, -7.0).max(1)
-    gap, slope = with_derivative(gaps, at[:, 0])
-    gentle = (jnp.abs(slope) * width[:, None] < _GENTLE) | (jnp.abs(gap) > 2 * _FELT)
-    resolved = (jnp.abs(gap) < 2 * _FELT).any(1)
-    return jnp.append(known, jnp.where(gentle.all(1) & resolved, jnp.inf, places))
+    scan = sort(jnp.append(_SCAN, jnp.clip(known, -7.0, 7.0)))
+    return jnp.append(known, crossings(levels, scan, count))
 
 
 def gaussian_mixture(
