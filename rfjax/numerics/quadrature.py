@@ -79,9 +79,7 @@ def argsort(keys: Array) -> Array:
 def sort(values: Array, keys: Array = None) -> Array:
     """Sort the last axis, by `keys` if given."""
     order = jnp.broadcast_to(argsort(values if keys is None else keys), values.shape)
-    return jnp.take_along_axis(
-        stored(values), order, -1, mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    return jnp.take_along_axis(stored(values), order.astype(np.uint32), -1, "promise_in_bounds")
 
 
 def normal_pdf(t: Array) -> Array:
