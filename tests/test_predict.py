@@ -237,6 +237,14 @@ def test_noise_on_class_labels():
     assert_allclose(point.train_loss, loss)
 
 
+def test_noisy_labels_near_zero_are_the_last_to_be_fitted():
+    result = rf.predict(CURVE.replace(loss="squared", noise=1.5, samples_per_dim=0.3, ridge=1e-7))
+    # The margin stays negative for labels between 0 and −prediction/prox_step.
+    mean_size = np.hypot(result.overlap, result.orthogonal_norm) * np.sqrt(2 / np.pi)
+    expected = stats.norm.pdf(1, scale=1.5) * mean_size / result.prox_step
+    assert_allclose(result.train_error, expected, rtol=1e-5)
+
+
 def test_devices_and_hosts_give_the_same_answers(tmp_path, unused_port):
     script = textwrap.dedent("""
         import sys, jax, numpy as np

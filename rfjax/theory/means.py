@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from rfjax.model.kernels import Kernel
-from rfjax.model.teachers import Learner, Teacher
+from rfjax.model.teachers import Law, Learner, Teacher
 from rfjax.numerics.arrays import Array
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule, normal_pdf
@@ -46,7 +46,7 @@ _ODD = np.array([1, 0, 0, 0, 0, 0, 0])[:, None] != np.array([0, 0, 0, 1, 0])
 
 
 class _Panels(NamedTuple):
-    """For each branch, the edges of a teacher's outer integral, and the first of `count` panels."""
+    """For each branch, the edges of a teacher's outer integral, and its first panel in range."""
 
     edges: Array
     first: Array
@@ -68,10 +68,10 @@ def _outer_panels(learner: Learner, integral: Integral) -> tuple[_Panels | None,
     return _Panels(ends, jnp.minimum(first, ends.shape[1] - 1 - count)), count
 
 
-def _table(inputs: tuple, index: Array, columns: int) -> Array:
-    """One term of the quadrature. A row holds a mean, then its derivatives in (M, β, b, V)."""
+def _term(inputs: tuple, index: Array, columns: int) -> Array:
+    """The term `index` of the quadrature, which runs over branches, outer panels and pieces."""
     learner, (teacher, kernel, pieces, _), panels, count = inputs
-    (_, norm, _, v), outer, terms = learner, None, pieces**teacher.integrals
+    outer, terms = None, pieces**teacher.integrals
     panel = lax.div(index, terms)
     rule = Rule(ORDER, pieces, lax.rem(index, terms), lax.div(panel, count))
     if panels is not None:
@@ -79,6 +79,13 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
         ends = lax.dynamic_slice_in_dim(panels.edges[rule.branch], start, 2)
         outer = stored(rule.nested().normal_panels(ends))
     law = teacher.law(learner, outer, rule)
+    rows = _table(law, kernel, rule, learner, teacher.task)
+    return jnp.stack([x for row in rows for x in row[:columns]])
+
+
+def _table(law: Law, kernel: Kernel, rule: Rule, learner: Learner, task: str) -> list[list[Array]]:
+    """A row holds a mean, then its derivatives in (M, β, b, V)."""
+    norm, v, total = learner.norm, learner.step, jnp.sum
     nodes = jax.vmap(partial(kernel.nodes, rule=rule))
     t, dt, (z, g, c) = stored(nodes(law.centre, law.spread, law.edges, v * law.gain**2))
     gain, weight = law.gain[:, None, None], dt * normal_pdf(t)
@@ -88,11 +95,10 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
     even = lax.stop_gradient(jnp.minimum(c[:, :1, :1], c[:, -1:, -1:]))
     at_nodes = jnp.broadcast_arrays(*(weight * x for x in density), z, g, c, loss, even, gain)
     p, s, h, ss, sh, hh, z, g, c, loss, even, gain = stored(at_nodes, (-1,))
-    total = jnp.sum
 
     # x moves with (M, β, b) by (s, h, 1), and a change of V acts on g as moving x by −g does.
     # Where a derivative in x would be a spike, integrate by parts: E[f′] = E[fh]/β.
-    if teacher.task == "classification":
+    if task == "classification":
         error, pull = 1.0 * (z < 0), gain * kernel.slope(0.0)
         by_error = [total(error * x) / norm for x in (sh, hh - p, h, -pull * h)]
     else:
@@ -106,7 +112,7 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
     # The loss at the prox is the envelope less V·g²/2.
     by_envelope = [field, norm * curvature, slope, -square]
     by_curvature = [rest * sh, rest * (hh - p), rest * h, -rest * g * h - even * c * p]
-    rows: list[list[Array]] = [
+    return [
         [slope, cs, total(c * h), curvature, -by_square[2]],
         [field, total(c * ss), total(c * sh), cs, -by_square[0]],
         [square, *(2 * x for x in by_square)],
@@ -118,7 +124,6 @@ def _table(inputs: tuple, index: Array, columns: int) -> Array:
         [total(error * p), *by_error],
         [total(p), 0.0, 0.0, 0.0, 0.0],
     ]
-    return jnp.stack([x for row in rows for x in row[:columns]])
 
 
 def _integrate(point: Array, integral: Integral, columns: int) -> Array:
@@ -127,7 +132,7 @@ def _integrate(point: Array, integral: Integral, columns: int) -> Array:
     panels, count = _outer_panels(learner, integral)
     terms = pieces**teacher.integrals * count * jnp.where(mirrored > 0, 1, teacher.branches)
     inputs = learner, integral, panels, jnp.asarray(count, int)
-    sums = series(partial(_table, columns=columns), 7 * columns, inputs, terms)
+    sums = series(partial(_term, columns=columns), 7 * columns, inputs, terms)
     sums = jnp.where((mirrored > 0) & _ODD[:, :columns], 0.0, sums.reshape(7, columns))
     mass = sums[-1, 0]
     return stored(jnp.where(np.arange(7)[:, None] < 6, sums / mass, sums * (1 + mirrored)))

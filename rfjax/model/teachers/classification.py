@@ -24,7 +24,7 @@ from rfjax.numerics.arrays import Array, detach, is_traced
 from rfjax.numerics.fusion import stored
 from rfjax.numerics.quadrature import Rule
 
-_SMALL_LABELS = np.geomspace(0.4, 2e-5, 8)
+_SMALL_LABELS = np.geomspace(0.4, 2e-8, 13)
 
 
 class Classification(Teacher):
