@@ -58,4 +58,4 @@ __all__ = [
     "separability_threshold",
     "simulate",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,8 +1,8 @@
 """Check JAX before a solve: its precision, and its room for compiled code.
 
-On a CPU, XLA maps memory for each kernel, about a thousand times for one solver. Linux allows a
-process some 65,000 mappings and JAX never drops a program, so the seventieth kind of problem would
-abort the process.
+On a CPU, XLA maps memory for each kernel: hundreds of times for a user's function, a Hessian or a
+size of fit. Linux allows a process some 65,000 mappings and JAX never drops a program, so a
+long-lived process would abort.
 """
 
 import gc
