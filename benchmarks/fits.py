@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 import rfjax as rf
 from benchmarks.peers import agreement, candidates, fastest, objectives, scikit_learn
 from benchmarks.timing import race, row
+from rfjax.numerics.batching import cores
 
 # The loss, the samples, the features and the ridge.
 FITS = [
@@ -26,6 +27,11 @@ FITS = [
     ("squared", 3000, 150, 1e-3),
     ("squared", 1200, 2400, 1e-4),
     ("squared", 20_000, 500, 1e-3),
+    ("hinge", 200, 20, 1e-2),
+    ("hinge", 1200, 120, 1.0),
+    ("hinge", 1500, 1500, 1e-2),
+    ("hinge", 10_000, 300, 1.0),
+    ("hinge", 10_000, 300, 1e-2),
 ]
 
 
@@ -44,20 +50,24 @@ def fit_row(loss: str, rows: int, width: int, ridge: float) -> dict:
         ridge_fit = partial(scikit_learn, Ridge)
         iterative = [partial(ridge_fit, solver="lsqr", tol=10.0**-e) for e in (6, 8, 10)]
         solvers = [[partial(ridge_fit, solver="cholesky")], iterative]
-    solver = fastest(solvers, loss, X, y, ridges, fit.objective)
-    theirs, laps = partial(solver, X, y, ridges), int(np.clip(1e7 / X.size, 2, 100))
+    if loss == "hinge":
+        solvers = solvers[-1:]  # scikit-learn's only one
+    laps = int(np.clip(1e7 / X.size, 2, 100))
     # Runs of laps alternate, so caches are warm. Threaded BLAS goes last: its idle threads spin.
+    solver = fastest(solvers, loss, X, y, ridges, fit.objective)
     with threadpool_limits(1):
-        runs = [[race(work, laps=laps)[0] for work in (ours, theirs)] for _ in range(3)]
-    our_time, peer = np.min(runs, 0)
-    peer = min(peer, race(theirs, laps=3 * laps)[0])
+        works = ours, partial(solver, X, y, ridges)
+        our_time, peer = np.min([[race(work, laps=laps)[0] for work in works] for _ in range(3)], 0)
+    threaded = fastest(solvers, loss, X, y, ridges, fit.objective, cores())
+    if (took := race(partial(threaded, X, y, ridges), laps=3 * laps)[0]) < peer:
+        solver, peer = threaded, took
     return row(
         f"fit: {loss}, {rows} × {width}, ridge {ridge:g}",
         our_time,
         peer,
-        f"scikit-learn ({solver.keywords['solver']})",
+        f"scikit-learn ({solver.keywords.get('solver', 'liblinear')})",
         1,
-        agreement(fit.gap, objectives(loss, X, y, ridge, theirs()), fit.objective),
+        agreement(fit.gap, objectives(loss, X, y, ridge, solver(X, y, ridges)), fit.objective),
     )
 
 

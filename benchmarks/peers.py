@@ -86,7 +86,8 @@ def candidates(loss: str, shape: tuple[int, int], path: bool) -> list[list[Solve
         if loss == "hinge"
         else partial(scikit_learn, LinearSVR)
     )
-    liblinear = [partial(linear, tol=tol, max_iter=3000, random_state=0) for tol in (1e-6, 1e-9)]
+    tolerances = 1e-3, 1e-4, 1e-5, 1e-6, 1e-9
+    liblinear = [partial(linear, tol=tol, max_iter=3000, random_state=0) for tol in tolerances]
     return [[partial(clarabel_fit, loss=loss, dual=dual)] for dual in (False, True)] + [liblinear]
 
 
@@ -100,16 +101,22 @@ def error(loss: str, X: np.ndarray, y: np.ndarray, ridges: Any, weights: Any, be
 
 
 def fastest(
-    solvers: list[list[Solver]], loss: str, X: np.ndarray, y: np.ndarray, ridges: Any, best: Any
+    solvers: list[list[Solver]],
+    loss: str,
+    X: np.ndarray,
+    y: np.ndarray,
+    ridges: Any,
+    best: Any,
+    threads: int = 1,
 ) -> Solver:
-    """The fastest solver, on one thread, that reaches the gap that we promise."""
+    """The fastest solver, on so many threads, that reaches the gap that we promise."""
     timed: list[tuple[float, Solver]] = []
     results: list[np.ndarray] = []
 
     def run(solver: Solver, laps: int) -> float:
         return race(lambda: results.append(solver(X, y, ridges)), laps=laps)[0]
 
-    with threadpool_limits(1):
+    with threadpool_limits(threads):
         for tolerances in solvers:
             for solver in tolerances:
                 took = run(solver, 1)

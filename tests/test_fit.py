@@ -107,6 +107,17 @@ def test_a_wedge_needs_no_multipliers(width, rank, others, loss, intercept, monk
         assert_optimal(fit, X, y, CVXPY_LOSSES[loss], ridge, "classification", intercept, 1e-9)
 
 
+@pytest.mark.parametrize(("loss", "task"), [("hinge", "classification"), ("lad", "regression")])
+@pytest.mark.parametrize(("width", "ridge"), [(NARROW, 0.5), (WIDE, 5)])
+def test_a_large_ridge_needs_only_coordinate_ascent(width, ridge, loss, task, monkeypatch):
+    monkeypatch.delattr(attempts.Attempts, "descend")
+    X, y = data(width, task)
+    X[3] = 0
+    assert_optimal(
+        rf.fit(X, y, loss, ridge, task), X, y, CVXPY_LOSSES[loss], ridge, task, False, 1e-9
+    )
+
+
 def test_a_finished_fit_waits_for_the_rest_of_its_stack(monkeypatch):
     monkeypatch.delattr(solver, "_solve_surely")
     X, y = map(np.stack, zip(*(data(WIDE, "regression", seed) for seed in range(32)), strict=True))

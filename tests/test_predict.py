@@ -245,6 +245,16 @@ def test_noisy_labels_near_zero_are_the_last_to_be_fitted():
     assert_allclose(result.train_error, expected, rtol=1e-5)
 
 
+def test_noisy_labels_converge_where_the_prediction_is_nearly_constant():
+    ridges = np.geomspace(1, 30, 12)
+    problem = CURVE.replace(flip=0, offset=0.5, noise=0.6, samples_per_dim=20, fit_intercept=True)
+    result = rf.predict(problem.replace(ridge=ridges[:, None] * [1 - 1e-4, 1, 1 + 1e-4]))
+    # The objective grows with the ridge at the rate ‖w‖²/2.
+    rate = (result.objective[:, 2] - result.objective[:, 0]) / (2e-4 * ridges)
+    assert np.all(result.status == rf.Status.OK)
+    assert_allclose(rate, result.weight_norm[:, 1] ** 2 / 2, rtol=1e-3)
+
+
 def test_devices_and_hosts_give_the_same_answers(tmp_path, unused_port):
     script = textwrap.dedent("""
         import sys, jax, numpy as np

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfjax.empirical.certificate import KINKED_GAP, SMOOTH_GAP, Totals
+from rfjax.empirical.coordinates import coordinate_ascent
 from rfjax.empirical.design import Design, View
 from rfjax.empirical.devices import per_trial
 from rfjax.empirical.forms import Dual, Primal, has_full_rank
@@ -19,6 +20,7 @@ from rfjax.empirical.survey import Shape, centre_and_size, survey
 from rfjax.empirical.wedge import Wedge, active_set, interior_point
 from rfjax.model.kernels import Kernel
 from rfjax.model.results import Status
+from rfjax.numerics.arrays import on_cpu
 
 # Up to this many rows, or columns, a Newton system is simply factorised.
 _FEW_ROWS, _FEW_COLUMNS = 256, 64
@@ -151,6 +153,19 @@ class Attempts:
                 self._mark_runaways(solution, view, state, wanted & (neglected == 0))
             if not (wanted := wanted & solution.unsolved).any():
                 return
+
+    def ascend(self, solution: Solution, penalty: np.ndarray) -> None:
+        """Take the rows one at a time, if the penalty is large."""
+        design, kernel = self.design, self.task.kernel
+        if design.fit_intercept or not on_cpu() or not np.all(kernel.is_wedge()):
+            return
+        task = self.task._replace(kernel=Wedge.of(kernel))
+        # It pays where no row can pull its own prediction as far as the labels reach.
+        pull = design.row_energy(self.width) * (task.kernel.high - task.kernel.low)[:, 0]
+        if (wanted := solution.unsolved & (pull < task.reach * penalty)).any():
+            view = design.primal(self.rows, self.width)
+            state = coordinate_ascent(view.form, task, self._goal(penalty), wanted, self.stop)
+            self._keep(solution, view, task, state, penalty, wanted)
 
     def _goal(self, penalty: np.ndarray) -> Goal:
         each = self.design.each

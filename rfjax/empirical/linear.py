@@ -8,8 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import lax
 
-from rfjax.numerics.arrays import Array
-from rfjax.numerics.batching import on_cpu
+from rfjax.numerics.arrays import Array, on_cpu
 
 # From this size on, it pays to skip the mirrored blocks of a Gram matrix.
 _SYMMETRY_FROM = 400

@@ -42,7 +42,8 @@ def _solve_fast(
 ) -> None:
     """Work with the features, or with their Gram matrix, whichever makes the steps cheaper."""
     design, rows, width, ridgeless = attempts.design, attempts.rows, attempts.width, penalty == 0
-    if not ridgeless.all():
+    attempts.ascend(solution, penalty)
+    if (solution.unsolved & ~ridgeless).any():
         most = (0.65 if attempts.smooth else 0.5) * design.held_rows(rows)
         narrow = design.held_columns(width) <= most
         view = design.primal(rows, width) if narrow else design.dual(rows, width)

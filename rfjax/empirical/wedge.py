@@ -58,9 +58,10 @@ def _distance(task: Task, rows: Rows) -> Array:
     return task.argument(rows.prediction) - task.kernel.kink
 
 
-def _assess(
+def assess(
     form: Form, task: Task, goal: Goal, before: Progress, coefficients: Array, slope: Array
 ) -> tuple[Progress, Rows]:
+    """Certify the coefficients by the slopes."""
     prediction, point = form.predict(coefficients), jnp.broadcast_to(task.kernel.kink, slope.shape)
     rows = Rows(prediction, point, slope, task.totals(prediction, point, slope))
     target = target_gap(form, goal, coefficients, rows, 1e-14, _GAP / 10)
@@ -68,7 +69,7 @@ def _assess(
     return judge(form, goal, before, coefficients, rows, task.scale, Method.DOUBLE, target), rows
 
 
-def _without_ties(form: Form, task: Task, goal: Goal, state: State) -> State:
+def without_ties(form: Form, task: Task, goal: Goal, state: State) -> State:
     """Disown a fit that the certificate cannot tell from one with other weights.
 
     The gap bounds their squared error in units of the penalty. Failing that, the rows on the kink
@@ -130,7 +131,7 @@ def _interior_steps(form: Form, task: Task, goal: Goal, state: State, method: Me
     before, rows, own = state
     now = _Interior(before.coefficients, rows.slope, *own)
     now = _mehrotra(form, task, goal, now, _distance(task, rows))
-    progress, rows = _assess(form, task, goal, before, now.coefficients, now.slope)
+    progress, rows = assess(form, task, goal, before, now.coefficients, now.slope)
     spent = (now.room * now.slack).sum(0) @ task.present < 1e-15 * progress.objective
     # In the end rounding spoils a step, which is then dropped.
     return lax.cond(
@@ -156,7 +157,7 @@ def interior_point(form: Form, task: Task, goal: Goal, wanted: np.ndarray, stop:
     slope, room, slack = map(np.asarray, (state.rows.slope, *state.own))
     at_end = room < slack * (np.abs(slope).max(1) / task.reach)[:, None, None]
     slope = task.present * np.where(at_end[:, 0], low, np.where(at_end[:, 1], high, slope))
-    return _without_ties(form, task, goal, state._replace(rows=state.rows._replace(slope=slope)))
+    return without_ties(form, task, goal, state._replace(rows=state.rows._replace(slope=slope)))
 
 
 @in_bursts
@@ -169,7 +170,7 @@ def _swaps(form: Dual, task: Task, goal: Goal, state: State, method: Method) -> 
 
     needed = jnp.where(held, form.balance(coefficients, goal.penalty) / task.scale, rows.slope)
     slope = task.present * jnp.clip(needed, low, high)
-    progress, rows = _assess(form, task, goal, before, coefficients, slope)
+    progress, rows = assess(form, task, goal, before, coefficients, slope)
     crossed = _distance(task, rows) * (2 * slope - low - high) < 0
     swapped = (task.scale != 0) & jnp.where(held, needed != slope, crossed)
     held, count = held ^ swapped, swapped.sum()
@@ -202,4 +203,4 @@ def active_set(
     own = (slope > low) & (slope < high), np.full((len(wanted), 3), np.inf), most
     state = State(Progress.at_zero(form, wanted, _MOST_STEPS), no_rows(task.present * slope), own)
     state = iterate(partial(_swaps, form, task, goal), state, method, stop)
-    return _without_ties(form, task, goal, state)
+    return without_ties(form, task, goal, state)

@@ -6,11 +6,13 @@ kernel both compiles and runs several times faster.
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
@@ -26,45 +28,62 @@ _UNLISTED = ("add_any", "stop_gradient", "stack", "unstack", "xla_metadata_value
 
 
 def _is_inline(step: JaxprEqn) -> bool:
+    name, operands = step.primitive.name, [cast(ShapedArray, x.aval) for x in step.invars]
+    if name.startswith(_LIBRARY_CALLS):
+        return False
     if inner := list(jaxprs_in_params(step.params)):
-        return step.primitive.name[:7] != "scatter" and all(map(_is_self_contained, inner))
-    name = step.primitive.name
+        return all(map(_is_self_contained, inner))
     if name == "dot_general":
-        fewer, more = sorted(sum(side > 1 for side in x.aval.shape) for x in step.invars)  # type: ignore[attr-defined]
-        if more > 1:
-            return fewer < 2 and not step.params["dimension_numbers"][1][0]
+        matrices = [sum(side > 1 for side in x.shape) > 1 for x in operands]
+        _, (batch_axes, _) = step.params["dimension_numbers"]
+        if any(matrices):
+            return not all(matrices) and not batch_axes
     if name.startswith(("reduce", "cum", "dot")):
-        operand: Array = step.invars[0].aval
-        return operand.size < _LONG_REDUCTION or not jnp.issubdtype(operand.dtype, jnp.floating)
-    return (hasattr(lax, f"{name}_p") or name in _UNLISTED) and not name.startswith(_LIBRARY_CALLS)
+        return operands[0].size < _LONG_REDUCTION or not jnp.issubdtype(
+            operands[0].dtype, jnp.floating
+        )
+    return hasattr(lax, f"{name}_p") or name in _UNLISTED
 
 
 def _is_self_contained(jaxpr: Jaxpr) -> bool:
     return all(map(_is_inline, jaxpr.eqns))
 
 
+def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile `function` as a single kernel, unless it needs a library, as a user's code may."""
+
+    @jax.jit
+    def compiled(*arguments: Any) -> T:
+        # XLA aborts on a kernel that leaves an argument unused. An inner call uses them all.
+        return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
+
+    def call(*arguments: Any) -> T:
+        if not _is_self_contained(compiled.trace(*arguments).jaxpr.jaxpr):
+            return compiled(*arguments)
+        return set_xla_metadata(compiled(*arguments), xla_cpu_small_call="true", inlineable="false")
+
+    return call
+
+
 def in_turn(function: Callable[[Array, Array], Array], carried: int, rows: Array) -> Array:
     """Stack `function(row, carry)` for the first rows, which begin with 1. Padding begins with 0.
 
-    The carry is the last `carried` numbers of the result before, and at first is NaN. The loop is
-    one kernel, unless `function` needs a library, as a user's may.
+    The carry is the last `carried` numbers of the result before, and at first is NaN.
     """
-    step, start = jax.jit(function), jnp.full(carried, jnp.nan)
-    traced = step.trace(rows[0], start)
-    (width,) = traced.out_info.shape
+    step, start = jax.jit(function), np.full(carried, np.nan)
+    (width,) = step.trace(rows[0], start).out_info.shape
 
-    def advance(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        result = step(rows[i], state[1])
-        return lax.dynamic_update_index_in_dim(state[0], result, i, 0), result[width - carried :]
+    @as_one_kernel
+    def loop(rows: Array) -> Array:
+        def advance(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            result = step(rows[i], state[1])
+            table = lax.dynamic_update_index_in_dim(state[0], result, i, 0)
+            return table, result[width - carried :]
 
-    @jax.jit
-    def loop() -> Array:
         count = jnp.count_nonzero(rows[:, 0])
         return lax.fori_loop(0, count, advance, (jnp.zeros((len(rows), width)), start))[0]
 
-    if not _is_self_contained(traced.jaxpr.jaxpr):
-        return loop()
-    return set_xla_metadata(loop(), xla_cpu_small_call="true", inlineable="false")
+    return loop(rows)
 
 
 @partial(jax.jit, static_argnums=1)

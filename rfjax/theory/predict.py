@@ -50,7 +50,8 @@ def predict(problem: Problem) -> Prediction:
     """The exact errors of the learner in `problem`, in the limit of many dimensions.
 
     It works under `jit`, `vmap`, `grad`, `jacfwd` and `hessian`, for any number in the problem,
-    and is fast without `jit`. A point that fails is NaN, and adds nothing to a derivative.
+    and is fast without `jit`. A point that fails is NaN, and adds nothing to a derivative. A ridge
+    of 0 has only a first derivative, from above, which is merely huge where it should be infinite.
 
     Examples
     --------
