@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -85,14 +86,17 @@ def gradients() -> list[dict]:
             LOGISTIC.replace(samples_per_dim=samples_per_dim, ridge=0.01)
         ).test_error.sum()
 
-    step = 1e-5
-    slope = (total(SAMPLES + step) - total(SAMPLES - step)) / (2 * step)
-    rows = []
-    for name, wrap in (("grad", lambda f: f), ("jit of grad", jax.jit)):
-        value, gradient = wrap(total), wrap(jax.grad(total))
-        accuracy = f"finite differences to {abs(gradient(SAMPLES).sum() / slope - 1):.0e}"
-        times = race(lambda f=gradient: f(SAMPLES), lambda f=value: f(SAMPLES), laps=9)
-        rows.append(row(f"{name} of a curve", *times, "the curve", 1 / 2, accuracy))
+    step, rows = 1e-5, []
+    for name, wrap, count in (
+        ("grad", lambda f: f, 256),
+        ("grad", lambda f: f, 2560),
+        ("jit of grad", jax.jit, 256),
+    ):
+        value, gradient, x = wrap(total), wrap(jax.grad(total)), np.linspace(0.5, 8, count)
+        slope = (total(x + step) - total(x - step)) / (2 * step)
+        accuracy = f"finite differences to {abs(gradient(x).sum() / slope - 1):.0e}"
+        times = race(partial(gradient, x), partial(value, x), laps=20)
+        rows.append(row(f"{name} of {count:,} points", *times, "the curve", 1 / 2, accuracy))
     return rows
 
 
