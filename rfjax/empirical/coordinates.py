@@ -74,9 +74,7 @@ def _sweeps(form: Primal, task: Task, goal: Goal, state: State, method: Method) 
     return State(progress, rows, (energy, worst))
 
 
-def coordinate_ascent(
-    form: Form, task: Task, goal: Goal, wanted: np.ndarray, stop: Event
-) -> State:
+def coordinate_ascent(form: Form, task: Task, goal: Goal, wanted: np.ndarray, stop: Event) -> State:
     """Start from slopes of 0, and give up once the work nears that of the other methods."""
     features = np.asarray(form[0])
     energy = task.scale**2 * np.vecdot(features, features) + 1e-300
