@@ -230,9 +230,10 @@ def test_minimize_leaves_flat_stretches(start):
     assert best.problem.ridge == pytest.approx(0.125, rel=1e-4)
 
 
-def test_minimize_slides_along_the_edge_of_the_allowed_values():
+@pytest.mark.parametrize(("place", "ridge"), [(0.0, 0.01), (3.5, 1.0), (1.3, 1e-16), (1.3, 0.0)])
+def test_minimize_slides_along_the_edge_of_the_allowed_values(place, ridge):
     # Without noise the best ridge is 0, and the error is then the share of unseen directions.
-    best = rf.minimize(lambda p: budget(p).replace(noise=0.0), {"place": 0.0, "ridge": 0.01})
+    best = rf.minimize(lambda p: budget(p).replace(noise=0.0), {"place": place, "ridge": ridge})
     assert best.prediction.test_error == pytest.approx(0.2, abs=1e-6)
 
 

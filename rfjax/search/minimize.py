@@ -43,8 +43,10 @@ def _descend_along_walls(error: Callable[[Array], Array], start: Array, steps: i
         return descend(lambda rows: error(freeze_unless(free, rows[0]))[None], x, limits)
 
     def free_at(x: Array) -> Array:
-        nudges = np.diag(-np.sign(jax.grad(error)(x)) * 1e-4 * np.maximum(np.abs(x), 1e-2))
-        return np.array([np.isfinite(jax.vjp(error, x + nudge)[0]) for nudge in nudges])
+        # Both sides are tried: beside a wall such as a ridge of 0, the slope may be all rounding.
+        nudges = np.diag(1e-4 * np.maximum(np.abs(x), 1e-2))
+        errors = [[jax.vjp(error, x + side * nudge)[0] for side in (-1, 1)] for nudge in nudges]
+        return np.isfinite(errors).all(1)
 
     result = run(start[None], True)
     for _ in range(10):
