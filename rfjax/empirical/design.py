@@ -97,7 +97,8 @@ def _widen(
 
 @per_trial
 def _no_gram(width: Array, *, rows: int) -> tuple[Array, Array]:
-    return jnp.zeros((rows, rows)), jnp.zeros((rows, rows), jnp.float32)
+    zeros = jnp.full((rows, rows), 0.0 * width)  # or XLA would keep them in the program
+    return zeros, single(zeros)
 
 
 @per_trial
