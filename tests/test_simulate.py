@@ -232,7 +232,7 @@ def test_an_interrupt_stops_every_thread(monkeypatch):
 
 
 HOST = """
-import sys, jax
+import sys, jax, numpy
 jax.distributed.initialize(
     sys.argv[1], 2, int(sys.argv[2]),
     cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1],
@@ -241,31 +241,26 @@ import rfjax as rf
 from rfjax.empirical.devices import put, stack_size
 assert jax.device_count() == 4 and len(put(jax.numpy.zeros(stack_size(3, 1e6))).devices()) == 2
 problem = rf.Problem(rf.Classification(), rf.RandomFeatures("relu", 2.0), "logistic", 2.0, 0.1)
-print("errors", *rf.simulate(problem, 128, 5).test_error)
+numpy.save(sys.argv[3], rf.simulate(problem, 128, 5).test_error)
 """
 
 
-def test_two_hosts_of_two_devices_give_the_same_answers(unused_port):
+def test_two_hosts_of_two_devices_give_the_same_answers(tmp_path, unused_port):
     address = f"127.0.0.1:{unused_port}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    paths = [tmp_path / f"{rank}.npy" for rank in range(2)]
     hosts = [
-        subprocess.Popen(
-            [sys.executable, "-c", HOST, address, str(i)],
-            env=environment,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for i in range(2)
+        subprocess.Popen([sys.executable, "-c", HOST, address, str(rank), path], env=environment)
+        for rank, path in enumerate(paths)
     ]
     try:
-        outputs = [host.communicate(timeout=300)[0] for host in hosts]
+        assert [host.wait(300) for host in hosts] == [0, 0]
     finally:
         for host in hosts:
             host.kill()
     alone = rf.simulate(SMALL.replace(teacher=rf.Classification(), loss="logistic"), DIM, 5)
-    for output in outputs:
-        errors = np.array(output.partition("errors")[2].splitlines()[0].split(), float)
-        np.testing.assert_allclose(errors, alone.test_error, rtol=1e-9)
+    for path in paths:
+        np.testing.assert_allclose(np.load(path), alone.test_error, rtol=1e-9)
 
 
 def test_a_simulation_remembers_how_it_was_run():
