@@ -53,11 +53,16 @@ def _slopes(point: _AtZero) -> Array:
 
     count = jnp.where((point.wanted > 0) & (saddle.ridge == 0), len(ridges), 0)
     above = lax.fori_loop(0, count, solve, jnp.full((len(ridges), len(at_zero)), jnp.nan))
-    # The parabola through 0 and two neighbouring ridges gives an estimate.
-    chords = (above - at_zero) / ridges
-    slopes = chords[1:] - ridges[1:] * jnp.diff(chords, axis=0) / jnp.diff(ridges, axis=0)
-    best = _steadiest(slopes, jnp.abs(above[1:]) / ridges[1:])
-    return jnp.where((np.arange(len(best)) < MEASURED) & jnp.isfinite(best), best, 0.0)
+
+    def extrapolate() -> Array:
+        # The parabola through 0 and two neighbouring ridges gives an estimate.
+        chords = (above - at_zero) / ridges
+        slopes = chords[1:] - ridges[1:] * jnp.diff(chords, axis=0) / jnp.diff(ridges, axis=0)
+        best = _steadiest(slopes, jnp.abs(above[1:]) / ridges[1:])
+        return jnp.where((np.arange(len(best)) < MEASURED) & jnp.isfinite(best), best, 0.0)
+
+    # Under `jit` every point comes here, and few have a ridge of 0.
+    return lax.cond(count > 0, extrapolate, lambda: jnp.zeros_like(at_zero))
 
 
 @jax.custom_jvp
