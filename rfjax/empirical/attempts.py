@@ -81,6 +81,12 @@ class Attempts:
     def shape(self) -> Shape:
         return Shape(*map(np.asarray, survey(self.task)))
 
+    @cached_property
+    def wedged(self) -> Task | None:
+        """The task with its loss as a `Wedge`, if it is one."""
+        kernel = self.task.kernel
+        return self.task._replace(kernel=Wedge.of(kernel)) if np.all(kernel.is_wedge()) else None
+
     def blank(self) -> Solution:
         stack, held = self.task.scale.shape
         shapes = (self.design.columns,), (), (held,), (held,), (), ()
@@ -137,8 +143,7 @@ class Attempts:
             if self.smooth:
                 plan = Plan(None, Method.ITERATIVE if broad else Method.DOUBLE, _FEW_STEPS)
                 yield self.task, partial(minimise, plan=plan, guess=start)
-            elif np.all(self.task.kernel.is_wedge()):
-                wedged = self.task._replace(kernel=Wedge.of(self.task.kernel))
+            elif wedged := self.wedged:
                 if isinstance(form, Dual):
                     swaps = partial(active_set, method=on_curved, guess=start, width=self.width)
                     yield wedged, swaps
@@ -156,10 +161,9 @@ class Attempts:
 
     def ascend(self, solution: Solution, penalty: np.ndarray) -> None:
         """Take the rows one at a time, if the penalty is large."""
-        design, kernel = self.design, self.task.kernel
-        if design.fit_intercept or not on_cpu() or not np.all(kernel.is_wedge()):
+        design = self.design
+        if self.smooth or design.fit_intercept or not on_cpu() or not (task := self.wedged):
             return
-        task = self.task._replace(kernel=Wedge.of(kernel))
         # It pays where no row can pull its own prediction as far as the labels reach.
         pull = design.row_energy(self.width) * (task.kernel.high - task.kernel.low)[:, 0]
         if (wanted := solution.unsolved & (pull < task.reach * penalty)).any():

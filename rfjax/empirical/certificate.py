@@ -10,9 +10,9 @@ The dual asks for Σg = 0 with an intercept, and for Xᵀg = 0 without a penalty
 
 from typing import NamedTuple
 
-import numpy as np
+import jax.numpy as jnp
 
-from rfjax.numerics.arrays import Array, namespace
+from rfjax.numerics.arrays import Array
 
 # The gaps that a result promises, for a loss without and with kinks.
 SMOOTH_GAP, KINKED_GAP = 1e-8, 1e-6
@@ -51,19 +51,16 @@ class Certificate(NamedTuple):
     alignment: Array  # how far g is from orthogonal to every column, and the intercept's
 
 
-@np.errstate(all="ignore")
-def certify(totals: Array, products: Array, penalty: Array, has_intercept: Array) -> Certificate:
-    """The certificate from `Totals` and `Products`, each stacked on the last axis."""
-    xp = namespace(totals, products)
-    rows, matrix = Totals(*xp.asarray(totals).T), Products(*xp.asarray(products).T)
+def certify(rows: Totals, matrix: Products, penalty: Array, has_intercept: Array) -> Certificate:
+    """One fit's certificate."""
     objective, penalised = rows.loss + penalty * matrix.squared_norm / 2, penalty > 0
-    size = xp.maximum(abs(objective - rows.outlying), 1e-12 * abs(objective))
-    size = xp.minimum(size, abs(objective)) + _TINY
-    quadratic = (rows.excess + xp.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
-    linear = abs(xp.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
+    size = jnp.maximum(abs(objective - rows.outlying), 1e-12 * abs(objective))
+    size = jnp.minimum(size, abs(objective)) + _TINY
+    quadratic = (rows.excess + jnp.where(penalised, matrix.gradient / (2 * penalty), 0.0)) / size
+    linear = abs(jnp.where(penalised, matrix.intercept * rows.pull, rows.work)) / size
     imbalance = has_intercept * abs(rows.pull) / (rows.size + _TINY)
-    alignment = xp.maximum(xp.sqrt(matrix.alignment / (rows.energy + _TINY)), imbalance)
-    infeasibility = xp.sqrt(rows.outside)
-    violation = xp.maximum(xp.where(penalised, imbalance, alignment), infeasibility)
-    gap = xp.maximum(quadratic + linear, violation)
+    alignment = jnp.maximum(jnp.sqrt(matrix.alignment / (rows.energy + _TINY)), imbalance)
+    infeasibility = jnp.sqrt(rows.outside)
+    violation = jnp.maximum(jnp.where(penalised, imbalance, alignment), infeasibility)
+    gap = jnp.maximum(quadratic + linear, violation)
     return Certificate(objective, gap, quadratic, infeasibility, alignment)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rfjax.empirical.certificate import Totals, certify
+from rfjax.empirical.certificate import Products, Totals, certify
 from rfjax.empirical.devices import check, per_trial
 from rfjax.empirical.forms import Form
 from rfjax.empirical.linear import Method
@@ -87,9 +87,9 @@ def judge(
     penalty, one, tolerance = goal
     squared_norm = jnp.abs(form.inner(coefficients, coefficients, rows.prediction))
     stationarity = form.stationarity(coefficients, scale * rows.slope, penalty)
-    products = [squared_norm, coefficients[-1], *stationarity]
+    products = Products(squared_norm, coefficients[-1], *stationarity)
     objective, gap, quadratic, infeasibility, alignment = certify(
-        rows.totals, products, penalty, one
+        Totals(*rows.totals), products, penalty, one
     )
     accurate = (quadratic <= target) & (gap <= jnp.minimum(10 * target, tolerance / 2))
     stalled = (jnp.maximum(gap, before.gap) <= tolerance) & (gap > 0.5 * before.gap)

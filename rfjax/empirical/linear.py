@@ -83,10 +83,6 @@ def cholesky(matrix: Array) -> Linear:
     return solve
 
 
-def cholesky_solve(matrix: Array, right: Array) -> Array:
-    return cholesky(matrix)(right)
-
-
 def conjugate_gradients(
     times: Linear,
     right: Array,

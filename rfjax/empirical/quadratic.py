@@ -8,7 +8,7 @@ from jax import lax
 
 from rfjax.empirical.attempts import Attempts, Solution
 from rfjax.empirical.devices import check, per_trial
-from rfjax.empirical.linear import cholesky_solve, weighted_gram
+from rfjax.empirical.linear import cholesky, weighted_gram
 from rfjax.numerics.arrays import Array
 
 # With this many ridges or more, a quadratic loss takes one decomposition for up to that many.
@@ -18,7 +18,7 @@ _SHORTEST_PATH, _LONGEST_PATH = 6, 256
 def shifted_solves(matrix: Array, right: Array, shifts: Array) -> Array:
     """(matrix + shift)⁻¹·right in one row for each shift, at about the cost of five Cholesky's."""
     if len(shifts) == 1:
-        return cholesky_solve(matrix + shifts[0] * jnp.eye(len(matrix)), right)[None]
+        return cholesky(matrix + shifts[0] * jnp.eye(len(matrix)))(right)[None]
     reflectors, diagonal, beside, scales = lax.linalg.tridiagonal(matrix.T)
 
     def rotate(columns: Array, transpose: bool) -> Array:
@@ -125,17 +125,10 @@ def keep_certified(
     most: Array = np.inf,
 ) -> None:
     """Store the `packed` fits that have their certificate, and an absolute gap of at `most`."""
-    rows, gap, intercept, rest = (
-        solution.slope.shape[-1],
-        packed[..., 0],
-        packed[..., 1],
-        packed[..., 2:],
-    )
-    prediction, misfit, weights = (
-        rest[..., :rows],
-        rest[..., rows : 2 * rows],
-        rest[..., 2 * rows :],
-    )
+    gap, intercept, rest = packed[..., 0], packed[..., 1], packed[..., 2:]
+    rows = solution.slope.shape[-1]
+    prediction, misfit = rest[..., :rows], rest[..., rows : 2 * rows]
+    weights = rest[..., 2 * rows :]
     _, least, curvature = attempts.task.kernel.parabola()
     loss = np.vecdot(misfit, misfit) / 2 + attempts.rows * least
     relative = gap / (np.abs(loss + penalty * np.vecdot(weights, weights) / 2) + 1e-300)
